@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from precast.compiler import compile
-from precast.runtime.manifest import FORMAT_VERSION
+from precast.runtime.bundle.manifest import FORMAT_VERSION
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 

@@ -23,8 +23,8 @@ from pathlib import Path
 from precast.cli.benchmark.client import Client
 from precast.cli.benchmark.report import processor_name
 from precast.cli.benchmark.workloads import WARM_UP, WORKLOADS, Prompts
-from precast.runtime.bundle import Bundle
-from precast.runtime.text import Tokenizer
+from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.chat.tokenizer import Tokenizer
 
 ISOLATE = ["unshare", "--user", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 PRECAST = [sys.executable, "-P", "-m", "precast.cli"]

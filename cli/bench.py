@@ -14,11 +14,11 @@ from precast.cli.benchmark.report import processor_name, profile_tables, results
 from precast.cli.benchmark.rounds import measure
 from precast.cli.benchmark.workloads import WORKLOADS, Workload
 from precast.cli.options import model_options, resolve_model
-from precast.runtime.bundle import Bundle
+from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.bundle.manifest import KVType, Manifest, Quantization
+from precast.runtime.device.programs import open_gpu
 from precast.runtime.errors import SettingsError
-from precast.runtime.manifest import KVType, Manifest, Quantization
-from precast.runtime.programs import open_gpu
-from precast.runtime.resources import usable_cores
+from precast.runtime.host.resources import usable_cores
 from precast.runtime.settings import EngineSettings
 
 _say = functools.partial(click.echo, err=True)

@@ -7,9 +7,9 @@ import click
 
 from precast.cli.main import printable
 from precast.cli.options import require_compiler
-from precast.runtime.contents import Contents
+from precast.runtime.bundle.files import Contents
 from precast.runtime.errors import BundleError, CompileError
-from precast.runtime.resources import format_bytes
+from precast.runtime.host.resources import format_bytes
 
 if TYPE_CHECKING:
     from precast.compiler.cache import Entry

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import click
 
-from precast.runtime.bundle import Bundle
-from precast.runtime.contents import Contents
-from precast.runtime.resources import usable_cores
+from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.bundle.files import Contents
+from precast.runtime.host.resources import usable_cores
 from precast.runtime.settings import EngineSettings
 
 
@@ -19,9 +19,9 @@ def command(bundle: Path, device: int | None) -> None:
     The answer is the logprobs of a short prompt, which must equal those of the compiling machine to the bit, or
     on a GPU come close to them. An encoder's answer is the vector of a short text.
     """
-    from precast.runtime.encoder import Embedder
-    from precast.runtime.probe import replay, replay_on_gpu
-    from precast.runtime.programs import open_gpu
+    from precast.runtime.device.programs import open_gpu
+    from precast.runtime.engine.embedder import Embedder
+    from precast.runtime.engine.self_test import replay, replay_on_gpu
 
     contents = Contents(bundle)
     contents.verify()

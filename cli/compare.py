@@ -8,12 +8,12 @@ from typing import get_args
 
 import click
 
+from precast.cli.benchmark.comparison import built_in_text, compare
 from precast.cli.options import resolve_model
-from precast.runtime.bundle import Bundle
-from precast.runtime.comparison import built_in_text, compare
+from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.bundle.manifest import Quantization
 from precast.runtime.errors import RequestError
-from precast.runtime.manifest import Quantization
-from precast.runtime.resources import usable_cores
+from precast.runtime.host.resources import usable_cores
 from precast.runtime.settings import MAX_THREADS
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from precast.cli.options import compile_options, on_sigterm, require_compiler
-from precast.runtime import storage
+from precast.runtime.bundle import storage
 
 
 @click.command("compile")

@@ -6,12 +6,12 @@ from pathlib import Path
 import click
 
 from precast.cli.main import printable
-from precast.runtime.bundle import Bundle
-from precast.runtime.contents import Contents
+from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.bundle.files import Contents
+from precast.runtime.bundle.manifest import CHAT_TEMPLATE, MANIFEST, TensorFormat
+from precast.runtime.device.programs import open_gpu
 from precast.runtime.errors import BundleError
-from precast.runtime.manifest import CHAT_TEMPLATE, MANIFEST, TensorFormat
-from precast.runtime.programs import open_gpu
-from precast.runtime.resources import format_bytes
+from precast.runtime.host.resources import format_bytes
 
 
 @click.command("inspect")

@@ -12,10 +12,10 @@ from typing import Any, TypeVar, get_args
 
 import click
 
-from precast.runtime import storage
-from precast.runtime.contents import Contents
+from precast.runtime.bundle import storage
+from precast.runtime.bundle.files import Contents
+from precast.runtime.bundle.manifest import KVType, Quantization
 from precast.runtime.errors import CompileError
-from precast.runtime.manifest import KVType, Quantization
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from precast.runtime.staging import pack
+from precast.runtime.bundle.writing import pack
 
 
 @click.command("pack")

@@ -9,10 +9,10 @@ import click
 from precast.cli.conversation import Conversation, repl
 from precast.cli.engine_options import engine_options
 from precast.cli.options import model_options, resolve_model
-from precast.runtime.bundle import Bundle
-from precast.runtime.contents import Contents
+from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.bundle.files import Contents
+from precast.runtime.bundle.manifest import KVType, Quantization
 from precast.runtime.errors import RequestError
-from precast.runtime.manifest import KVType, Quantization
 from precast.runtime.model import Model, Options
 from precast.runtime.request import Sampling
 from precast.runtime.settings import EngineSettings

@@ -13,18 +13,18 @@ import click
 
 from precast.cli.engine_options import engine_options
 from precast.cli.options import model_options, resolve_model
-from precast.runtime.bundle import Bundle
-from precast.runtime.contents import Contents
-from precast.runtime.encoder import Embedder
-from precast.runtime.engine import Engine, EngineSettings
+from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.bundle.files import Contents
+from precast.runtime.engine.embedder import Embedder
+from precast.runtime.engine.engine import Engine, EngineSettings
 from precast.runtime.errors import PrecastError, SettingsError
-from precast.server import hosting
-from precast.server.access import KEY_VARIABLE, Access, is_loopback, read_key, read_origins
 from precast.server.app import create_app
 from precast.server.backend import Backend, Model
-from precast.server.embeddings import EncoderBackend
+from precast.server.http import listener as listening
+from precast.server.http.access import KEY_VARIABLE, Access, is_loopback, read_key, read_origins
+from precast.server.http.queue import GRACE_PERIOD, MAX_QUEUE, Traffic
+from precast.server.protocols.embeddings import EncoderBackend
 from precast.server.startup import prepare, read_template
-from precast.server.traffic import GRACE_PERIOD, MAX_QUEUE, Traffic
 
 _say = functools.partial(click.echo, err=True)
 
@@ -117,7 +117,7 @@ def command(
         _require_ray(settings, local=ray_address is None)
     elif ray_address:
         raise click.UsageError("--ray-address has no use without --replicas.")
-    with hosting.listen(host, port) as listener:
+    with listening.listen(host, port) as listener:
         loopback = is_loopback(listener.getsockname()[0])
         hosts = tuple(name.lower() for name in (host, *allow_host))
         access = Access(api_key=api_key, origins=allow_origin, hosts=hosts if loopback else None)
@@ -126,7 +126,7 @@ def command(
             raise click.UsageError(f"--chat-template has no use for {contents.manifest.name}, which is an encoder.")
         running: contextlib.AbstractContextManager[tuple[Backend, Model]]
         if replicas:
-            from precast.server.cluster.launch import Launch
+            from precast.server.cluster.on_ray.launch import Launch
 
             running = Launch(
                 path=path,
@@ -149,8 +149,8 @@ def command(
                 _say(f"Warning: anyone who can reach this address can use it. Set --api-key or {KEY_VARIABLE}.")
             logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
             logging.getLogger("precast").setLevel(logging.INFO)
-            announcement = f"Listening on {hosting.url_of(listener)}"
-            hosting.serve(app, listener, traffic, grace_period, lambda: _say(announcement))
+            announcement = f"Listening on {listening.url_of(listener)}"
+            listening.serve(app, listener, traffic, grace_period, lambda: _say(announcement))
 
 
 @contextlib.contextmanager
@@ -179,6 +179,6 @@ def _require_ray(settings: EngineSettings, local: bool) -> None:
             '--replicas needs Ray Serve. Install the extra: pip install ".[ray]" in precast\'s repository.'
         )
     if local:
-        from precast.server.cluster.confinement import confine_environment
+        from precast.server.cluster.on_ray.confinement import confine_environment
 
         confine_environment()

@@ -11,16 +11,15 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from precast.compiler.encoders.sources import EncoderSource
+from precast.compiler.checkpoints.onnx.sources import EncoderSource
+from precast.compiler.codegen.processes import LibraryJob, start_jobs
 from precast.compiler.options import require_choices
 from precast.compiler.progress import Progress
 from precast.compiler.sources import Source, open_source
-from precast.compiler.workers import LibraryJob, start_jobs
-from precast.runtime import processor, storage
-from precast.runtime.bundle import Bundle
-from precast.runtime.contents import Contents, weights_header
-from precast.runtime.errors import CompileError
-from precast.runtime.manifest import (
+from precast.runtime.bundle import storage
+from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.bundle.files import Contents, weights_header
+from precast.runtime.bundle.manifest import (
     ABI_VERSION,
     CHAT_TEMPLATE,
     FORMAT_VERSION,
@@ -36,8 +35,10 @@ from precast.runtime.manifest import (
     Target,
     encode,
 )
-from precast.runtime.resources import format_bytes, usable_cores
-from precast.runtime.staging import describe_os_error, publish, require_replaceable, staging_folder, write_file
+from precast.runtime.bundle.writing import describe_os_error, publish, require_replaceable, staging_folder, write_file
+from precast.runtime.errors import CompileError
+from precast.runtime.host import processor
+from precast.runtime.host.resources import format_bytes, usable_cores
 
 if TYPE_CHECKING:
     from precast.compiler.targets import TargetSpec
@@ -81,7 +82,7 @@ def compile(
         with staging_folder(output) as staging:
             staged = staging / "bundle"
             if isinstance(opened, EncoderSource):
-                from precast.compiler.encoders.build import EncoderBuild
+                from precast.compiler.checkpoints.onnx.build import EncoderBuild
 
                 build: Build = EncoderBuild(opened, staged, kv_dtype, target or opened.target, report)
             else:
@@ -103,11 +104,11 @@ class Build:
     def __init__(self, source: Source, folder: Path, kv_dtype: KVType, target: str, progress: Progress) -> None:
         progress.say(f"Compiling {source.name}: {source.quantization} weights, {kv_dtype} cache, target {target}")
         # These take seconds to import, which a mistyped name should not wait for.
-        from precast.compiler import library
+        from precast.compiler.codegen import library
         from precast.compiler.targets import resolve_target
         from precast.models.config import ConfigError
         from precast.models.families import define
-        from precast.runtime.vm import runtime_version
+        from precast.runtime.device.cpu import runtime_version
 
         self._source, self._folder, self._kv_dtype, self._progress = source, folder, kv_dtype, progress
         self._aim_at(resolve_target(target))
@@ -170,8 +171,8 @@ class Build:
 
     def _aim_at(self, spec: "TargetSpec") -> None:
         """Find the tools for a target, and for this machine too if it cannot run the result."""
-        from precast.compiler.link import find_linker
-        from precast.compiler.nvcc import find_nvcc
+        from precast.compiler.codegen.link import find_linker
+        from precast.compiler.codegen.nvcc import find_nvcc
         from precast.compiler.targets import resolve_target
 
         find_linker(spec)
@@ -222,12 +223,12 @@ class Build:
         return manifest
 
     def _record_probe(self, manifest: Manifest) -> Probe:
-        from precast.runtime import probe
-        from precast.runtime.text import Tokenizer
+        from precast.runtime.chat.tokenizer import Tokenizer
+        from precast.runtime.engine import self_test
 
-        prompt = Tokenizer(self._source.tokenizer_json).encode(probe.PROMPT)
-        tokens = [token % manifest.vocab_size for token in prompt[: probe.max_tokens(manifest)]]
-        recorded = probe.record(Bundle(Contents(self._folder)), tokens, usable_cores())
+        prompt = Tokenizer(self._source.tokenizer_json).encode(self_test.PROMPT)
+        tokens = [token % manifest.vocab_size for token in prompt[: self_test.max_tokens(manifest)]]
+        recorded = self_test.record(Bundle(Contents(self._folder)), tokens, usable_cores())
         if not all(map(math.isfinite, recorded.logprobs)):
             raise CompileError(
                 f"{manifest.name} gives logprobs that are not finite on a short prompt. Check its weights for NaN "

@@ -22,13 +22,13 @@ from precast.compiler.checkpoints import encoder_root, is_gguf, is_hub_id, is_on
 from precast.compiler.checkpoints.gguf.names import model_name, part_names
 from precast.compiler.options import DEFAULT_ENCODER_QUANT, DEFAULT_KV_DTYPE, DEFAULT_QUANT, choose_calibration
 from precast.compiler.progress import SILENT, Progress
-from precast.runtime import processor
-from precast.runtime.bundle import Bundle
-from precast.runtime.contents import Contents
+from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.bundle.files import Contents
+from precast.runtime.bundle.manifest import KVType, Quantization
+from precast.runtime.bundle.pooling import ENCODER
+from precast.runtime.bundle.writing import locked, remove_abandoned
 from precast.runtime.errors import BundleError, CompileError
-from precast.runtime.manifest import KVType, Quantization
-from precast.runtime.pooling import ENCODER
-from precast.runtime.staging import locked, remove_abandoned
+from precast.runtime.host import processor
 
 FOLDER_VARIABLE = "PRECAST_CACHE"
 ENTRY_NAME = re.compile(r"[\w.-]+-[0-9a-f]{10}", re.ASCII)

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import Literal, get_args
 
+from precast.runtime.bundle.manifest import KVType, Quantization
 from precast.runtime.errors import CompileError
-from precast.runtime.manifest import KVType, Quantization
 
 DEFAULT_QUANT: Quantization = "q8"
 DEFAULT_ENCODER_QUANT: Quantization = "none"

@@ -9,13 +9,13 @@ from precast.compiler.checkpoints import is_gguf, open_checkpoint
 from precast.compiler.checkpoints.base import Checkpoint
 from precast.compiler.checkpoints.encoders import EncoderRepository
 from precast.compiler.checkpoints.lora import Adapter, MergedCheckpoint
-from precast.compiler.encoders.sources import EncoderBundleSource, EncoderSource, OnnxSource
+from precast.compiler.checkpoints.onnx.sources import EncoderBundleSource, EncoderSource, OnnxSource
 from precast.compiler.options import DEFAULT_KV_DTYPE, DEFAULT_QUANT, Calibration, choose_calibration
 from precast.compiler.progress import Progress
 from precast.models.config import LONG_CONTEXT
-from precast.runtime import storage
-from precast.runtime.contents import Contents
-from precast.runtime.manifest import TOKENIZER, Quantization, Tensor
+from precast.runtime.bundle import storage
+from precast.runtime.bundle.files import Contents
+from precast.runtime.bundle.manifest import TOKENIZER, Quantization, Tensor
 
 if TYPE_CHECKING:
     from precast.compiler.checkpoints.gguf.checkpoint import GGUFCheckpoint
@@ -43,17 +43,17 @@ class CheckpointSource:
         self.activity = "Calibrating and encoding the weights" if self.is_slow else "Encoding the weights"
 
     def plan(self, model: "Decoder") -> tuple[Tensor, ...]:
-        from precast.compiler.weights import plan_tensors
+        from precast.compiler.weights.planning import plan_tensors
 
         if self._calibration != "none":
-            from precast.compiler.calibration import calibration_tokens
+            from precast.compiler.weights.calibration import calibration_tokens
 
             file = None if self._calibration == "built-in" else self._calibration
             self._tokens = calibration_tokens(self.tokenizer_json, file)
         return plan_tensors(model, self._checkpoint, self._quant)
 
     def encode(self, model: "Decoder", tensors: Sequence[Tensor]) -> Iterator[memoryview]:
-        from precast.compiler.weights import encode_tensors
+        from precast.compiler.weights.planning import encode_tensors
 
         for piece in encode_tensors(model, self._checkpoint, tensors, self._tokens):
             yield piece.ravel().data
@@ -77,9 +77,9 @@ class GGUFSource(CheckpointSource):
             self.quantization = file.quantization
 
     def plan(self, model: "Decoder") -> tuple[Tensor, ...]:
-        from precast.compiler.arrangement import as_stored
         from precast.compiler.checkpoints.gguf.conversion import describe_conversions
-        from precast.compiler.weights import model_weights
+        from precast.compiler.weights.planning import model_weights
+        from precast.compiler.weights.views import as_stored
 
         tensors = super().plan(model)
         stored = as_stored(model_weights(model), tensors, self._checkpoint)

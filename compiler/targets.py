@@ -8,8 +8,8 @@ import tvm
 
 from precast.compiler.kernels.cpu import instructions
 from precast.compiler.kernels.cpu.instructions import InstructionSet
-from precast.runtime import processor
 from precast.runtime.errors import CompileError
+from precast.runtime.host import processor
 
 
 @dataclass(frozen=True)

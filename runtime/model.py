@@ -15,15 +15,15 @@ from typing import Any, Literal, Self, TypedDict, Unpack, cast, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from precast.runtime.bundle import Bundle
-from precast.runtime.chat import ChatTemplate
-from precast.runtime.encoder import Embedder, is_one_input
-from precast.runtime.engine import Engine
+from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.chat.template import ChatTemplate
+from precast.runtime.chat.tokenizer import TextStream
+from precast.runtime.engine.embedder import Embedder, is_one_input
+from precast.runtime.engine.engine import Engine
+from precast.runtime.engine.step import Result
 from precast.runtime.errors import GenerationError, RequestError
 from precast.runtime.request import Logprob, Request, TokenEvent
 from precast.runtime.settings import EngineSettings
-from precast.runtime.text import TextStream
-from precast.runtime.worker import Result
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from precast.runtime.bundle.manifest import Manifest
 from precast.runtime.errors import SettingsError
-from precast.runtime.manifest import Manifest
-from precast.runtime.resources import format_bytes, usable_cores
+from precast.runtime.host.resources import format_bytes, usable_cores
 
 DEFAULT_CACHE_TOKENS = 32_768
 DEFAULT_CACHE_BYTES = 4_000_000_000

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from precast.runtime.reasoning import ReasoningSplitter
+from precast.runtime.chat.reasoning import ReasoningSplitter
+from precast.runtime.chat.tokenizer import Detokenizer, Scanner, Tokenizer
+from precast.runtime.chat.tools import Piece, ToolParser
 from precast.runtime.request import Logprob, Request, TokenEvent
-from precast.runtime.text import Detokenizer, Scanner, Tokenizer
-from precast.runtime.tools import Piece, ToolParser
 from precast.server.jobs import Job
 
 Kind = Literal["reasoning", "text", "call"]

@@ -14,16 +14,16 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from precast.runtime.errors import RequestError
-from precast.server.access import Access, Guard
 from precast.server.backend import Backend, Model, Remote
-from precast.server.embeddings import Encodes
 from precast.server.errors import ApiError, json_response
-from precast.server.exchange import Endpoint, Service, Translate
-from precast.server.fields import Document
+from precast.server.http.access import Access, Guard
+from precast.server.http.endpoint import Endpoint, Service, Translate
+from precast.server.http.queue import Traffic, shutting_down
 from precast.server.jobs import Planner
-from precast.server.monitoring import Metrics, Monitor
+from precast.server.metrics import Metrics, Monitor
 from precast.server.protocols import anthropic, chat, completions, responses, tokens
-from precast.server.traffic import Traffic, shutting_down
+from precast.server.protocols.embeddings import Encodes
+from precast.server.protocols.fields import Document
 
 _PLANNING_THREADS = 4
 

@@ -6,10 +6,10 @@ from typing import Protocol, Self, runtime_checkable
 
 from prometheus_client.core import Metric
 
-from precast.runtime.chat import ChatTemplate
-from precast.runtime.manifest import Manifest
+from precast.runtime.bundle.manifest import Manifest
+from precast.runtime.chat.template import ChatTemplate
+from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.request import EngineStats, Request, Sampling, TokenEvent
-from precast.runtime.text import Tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from precast.runtime import syntax
-from precast.runtime.chat import Message
+from precast.runtime.chat import schemas
+from precast.runtime.chat.reasoning import find_reasoning
+from precast.runtime.chat.template import Message
+from precast.runtime.chat.tool_prompts import ToolPrompts
+from precast.runtime.chat.tools import Tool, ToolChoice, ToolFormat, tool_grammar
 from precast.runtime.constraint import Constraint, Reasoning
 from precast.runtime.errors import RequestError
-from precast.runtime.reasoning import find_reasoning
 from precast.runtime.request import Request
-from precast.runtime.tool_prompts import ToolPrompts
-from precast.runtime.tools import Tool, ToolChoice, ToolFormat, tool_grammar
 from precast.server import limits
 from precast.server.backend import Model
-from precast.server.fields import ChatFields, Document, Fields
+from precast.server.protocols.fields import ChatFields, Document, Fields
 
 _RESERVED_VARIABLES = frozenset({"messages", "tools", "add_generation_prompt"})
 
@@ -197,10 +197,10 @@ def _only_schema(fields: Fields, schema: Document | None) -> Document | None:
 
 def _grammar(fields: Fields, schema: Document | None) -> str | None:
     if schema is not None:
-        return syntax.schema_grammar(schema)
+        return schemas.schema_grammar(schema)
     if fields.regex is not None:
-        return syntax.regex_grammar(fields.regex)
+        return schemas.regex_grammar(fields.regex)
     if fields.grammar:
         limits.check_size("The grammar's length", len(fields.grammar), limits.WRITTEN_GRAMMAR_CHARACTERS, "grammar")
-        return syntax.written_grammar(fields.grammar)
+        return schemas.written_grammar(fields.grammar)
     return None

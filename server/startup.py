@@ -7,9 +7,9 @@ from pathlib import Path
 
 import tokenizers
 
-from precast.runtime.chat import ChatTemplate
+from precast.runtime.chat.template import ChatTemplate
 from precast.runtime.constraint import Constraint
-from precast.runtime.engine import Engine
+from precast.runtime.engine.engine import Engine
 from precast.runtime.errors import RequestError, SettingsError
 from precast.runtime.request import Request
 from precast.server.backend import Backend

@@ -11,7 +11,7 @@ import pytest
 
 from precast.compiler import compile
 from precast.compiler.cache import cached_bundle
-from precast.runtime.staging import locked
+from precast.runtime.bundle.writing import locked
 from support import checkpoints
 from support.reference import TINY_FAMILIES
 

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from precast.cli.benchmark.workloads import WARM_UP, Prompts, Workload
-from precast.runtime.batch import Progress
-from precast.runtime.bundle import Bundle
+from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.chat.tokenizer import Tokenizer
+from precast.runtime.device.cpu import CompiledProgram
+from precast.runtime.device.program import Program
+from precast.runtime.engine.loading import load
+from precast.runtime.engine.sequence import Progress
 from precast.runtime.errors import GenerationError
-from precast.runtime.loading import load
-from precast.runtime.program import Program
 from precast.runtime.request import Request, Sampling
 from precast.runtime.settings import EngineSettings
-from precast.runtime.text import Tokenizer
-from precast.runtime.vm import CompiledProgram
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

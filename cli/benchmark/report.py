@@ -8,7 +8,7 @@ from pathlib import Path
 
 from precast.cli.benchmark.profile import StepProfile
 from precast.cli.benchmark.rounds import Results, Samples
-from precast.runtime.resources import format_bytes
+from precast.runtime.host.resources import format_bytes
 
 
 def processor_name() -> str:

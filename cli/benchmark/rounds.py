@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from precast.cli.benchmark.child import serving
 from precast.cli.benchmark.client import Client
 from precast.cli.benchmark.workloads import WARM_UP, WORKLOADS, Prompts, Workload
-from precast.runtime.bundle import Bundle
-from precast.runtime.manifest import Manifest
-from precast.runtime.programs import bandwidth_meter
+from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.bundle.manifest import Manifest
+from precast.runtime.chat.tokenizer import Tokenizer
+from precast.runtime.device.programs import bandwidth_meter
 from precast.runtime.settings import EngineSettings, checkpoints_for
-from precast.runtime.text import Tokenizer
 
 _PAUSE_SECONDS = 0.2
 """Long enough for one server's threads to stop spinning before the other starts."""

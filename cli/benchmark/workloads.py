@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from precast.runtime.text import Tokenizer
+from precast.runtime.chat.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, slots=True)

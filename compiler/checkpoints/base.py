@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from precast.runtime.manifest import Text
+from precast.runtime.bundle.manifest import Text
 
 
 @dataclass(frozen=True)

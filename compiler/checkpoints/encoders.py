@@ -9,8 +9,8 @@ from typing import Any, NoReturn, get_args
 from precast.compiler.checkpoints import encoder_root
 from precast.compiler.checkpoints.repository import LocalFolder, Repository, holds, read_json, read_text
 from precast.compiler.checkpoints.transformers import INDEX, WHOLE
+from precast.runtime.bundle.pooling import Pooling
 from precast.runtime.errors import CompileError
-from precast.runtime.pooling import Pooling
 
 DEFAULT_CONTEXT = 512
 MAX_CONTEXT = 8192

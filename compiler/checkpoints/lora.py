@@ -21,7 +21,7 @@ from precast.compiler.progress import SILENT, Progress
 from precast.runtime.errors import CompileError
 
 if TYPE_CHECKING:
-    from precast.compiler.tensors import BlockCheckpoint
+    from precast.compiler.weights.tensors import BlockCheckpoint
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"

@@ -16,8 +16,8 @@ from precast.compiler.checkpoints.repository import (
     read_text,
 )
 from precast.compiler.checkpoints.safetensors import SafetensorsFile
+from precast.runtime.bundle.manifest import SAMPLING_DEFAULTS, Text
 from precast.runtime.errors import CompileError, RequestError
-from precast.runtime.manifest import SAMPLING_DEFAULTS, Text
 from precast.runtime.request import Sampling
 
 WHOLE = "model.safetensors"

@@ -12,8 +12,8 @@ dimensions of its keys serve as values.
 
 from dataclasses import dataclass
 
-from precast.compiler.quantization.formats import GROUP, LINE, round_up
-from precast.runtime.manifest import KVType
+from precast.compiler.weights.quantization.formats import GROUP, LINE, round_up
+from precast.runtime.bundle.manifest import KVType
 
 PAGE_TOKENS = 16
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from precast.compiler.kernels.builder import Expr
-from precast.compiler.quantization.formats import Packing
+from precast.compiler.weights.quantization.formats import Packing
 from precast.models.ops import slot_width
 
 

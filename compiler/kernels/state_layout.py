@@ -7,7 +7,7 @@ Channels and both sizes are padded to a multiple of 16.
 
 from dataclasses import dataclass
 
-from precast.compiler.quantization.formats import round_up
+from precast.compiler.weights.quantization.formats import round_up
 from precast.models.ops import DeltaState
 
 

@@ -7,6 +7,6 @@ __all__ = ["build"]
 
 def build(args: dict[str, Any]) -> Any:
     """Return a Ray Serve application: HTTP front ends and their replicas. docs/cluster.md lists the arguments."""
-    from precast.server.cluster.application import from_arguments
+    from precast.server.cluster.on_ray.application import from_arguments
 
     return from_arguments(args)

@@ -6,7 +6,7 @@ from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Mapping
 
-from precast.runtime.pages import EXACT, digest_of
+from precast.runtime.cache.pool import EXACT, digest_of
 from precast.runtime.request import Request
 from precast.server.cluster.messages import Attempt
 

@@ -9,16 +9,16 @@ from typing import Protocol
 
 from prometheus_client.core import Metric
 
-from precast.runtime.admission import Admission
+from precast.runtime.engine.admission import Admission
 from precast.runtime.errors import GenerationError, PrecastError
 from precast.runtime.request import EngineStats, Request, TokenEvent
 from precast.server.backend import Model
 from precast.server.cluster.census import Census
 from precast.server.cluster.messages import Attempt, Declined, Lost, Message, Report
-from precast.server.embeddings import Encodes
 from precast.server.errors import ApiError, logger
-from precast.server.exchange import Deferred
-from precast.server.fields import Document
+from precast.server.http.endpoint import Deferred
+from precast.server.protocols.embeddings import Encodes
+from precast.server.protocols.fields import Document
 
 DEATHS_IN_COMPANY = 2
 """Work that has outlived this many replicas may be what kills them, and gets one more, to itself."""

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from precast.runtime.request import EngineStats
 from precast.server.cluster.messages import Report
-from precast.server.monitoring import COUNTERS
+from precast.server.metrics import COUNTERS
 
 
 class Census:

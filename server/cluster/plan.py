@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from precast.runtime.contents import Contents
+from precast.runtime.bundle.files import Contents
+from precast.runtime.bundle.manifest import MANIFEST
 from precast.runtime.errors import BundleError
-from precast.runtime.manifest import MANIFEST
 from precast.runtime.settings import EngineSettings, fit
 
 AMPLE_MEMORY = 2**50

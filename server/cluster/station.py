@@ -8,7 +8,7 @@ from precast.runtime.errors import PrecastError
 from precast.runtime.request import Request, TokenEvent
 from precast.server.backend import Backend
 from precast.server.cluster.messages import Attempt, Declined, Lost, Message
-from precast.server.embeddings import EncoderBackend
+from precast.server.protocols.embeddings import EncoderBackend
 
 MESSAGE_GAP_SECONDS = 0.05
 """Tokens that come faster travel together: Ray's cost is by the message, and is taken from the kernels' cores."""

@@ -6,13 +6,14 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from precast.runtime.chat import content_text
+from precast.runtime.chat.template import content_text
+from precast.runtime.chat.tool_prompts import call_message
+from precast.runtime.chat.tools import Tool, ToolChoice
 from precast.runtime.errors import RequestError
-from precast.runtime.tool_prompts import call_message
-from precast.runtime.tools import Tool, ToolChoice
 from precast.server.answers import Answer, Block, Delta, new_id
 from precast.server.errors import ApiError
-from precast.server.fields import (
+from precast.server.jobs import Amount, Chat, Planner
+from precast.server.protocols.fields import (
     EFFORT_BUDGETS,
     ChatFields,
     Count,
@@ -23,8 +24,7 @@ from precast.server.fields import (
     output_schema,
     parse,
 )
-from precast.server.jobs import Amount, Chat, Planner
-from precast.server.replies import Reply, named_event
+from precast.server.protocols.replies import Reply, named_event
 
 
 class Turn(Struct):

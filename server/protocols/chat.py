@@ -5,12 +5,13 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from precast.runtime.chat import Message, content_text
+from precast.runtime.chat.template import Message, content_text
+from precast.runtime.chat.tool_prompts import call_message
+from precast.runtime.chat.tools import Tool, ToolChoice
 from precast.runtime.errors import RequestError
-from precast.runtime.tool_prompts import call_message
-from precast.runtime.tools import Tool, ToolChoice
 from precast.server.answers import Answer, Block, Delta
-from precast.server.fields import (
+from precast.server.jobs import Amount, Chat, Planner
+from precast.server.protocols.fields import (
     EFFORT_BUDGETS,
     ChatFields,
     Choices,
@@ -22,9 +23,8 @@ from precast.server.fields import (
     output_schema,
     parse,
 )
-from precast.server.jobs import Amount, Chat, Planner
 from precast.server.protocols.openai import ChoicesReply, StreamOptions, finish_reason
-from precast.server.replies import Reply, logprob_entries
+from precast.server.protocols.replies import Reply, logprob_entries
 
 
 class Function(Struct):

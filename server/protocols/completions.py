@@ -3,16 +3,25 @@
 from collections.abc import Sequence
 from typing import Any
 
+from precast.runtime.chat.tokenizer import Detokenizer, Tokenizer
 from precast.runtime.errors import RequestError
 from precast.runtime.request import Logprob
-from precast.runtime.text import Detokenizer, Tokenizer
 from precast.server import limits
 from precast.server.answers import Answer, Delta
 from precast.server.backend import Model
-from precast.server.fields import Choices, Count, Document, Fields, OutputFormat, TopLogprobs, output_schema, parse
 from precast.server.jobs import Amount, Job, Planner
+from precast.server.protocols.fields import (
+    Choices,
+    Count,
+    Document,
+    Fields,
+    OutputFormat,
+    TopLogprobs,
+    output_schema,
+    parse,
+)
 from precast.server.protocols.openai import ChoicesReply, StreamOptions, finish_reason
-from precast.server.replies import Reply, token_name
+from precast.server.protocols.replies import Reply, token_name
 
 Prompt = str | list[int]
 

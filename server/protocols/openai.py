@@ -8,9 +8,9 @@ from msgspec import Struct
 from precast.server.answers import Answer, new_id
 from precast.server.backend import Model
 from precast.server.errors import ApiError
-from precast.server.fields import Document
 from precast.server.jobs import Job
-from precast.server.replies import Reply, data_event
+from precast.server.protocols.fields import Document
+from precast.server.protocols.replies import Reply, data_event
 
 
 class StreamOptions(Struct):

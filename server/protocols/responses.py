@@ -6,14 +6,16 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from precast.runtime.chat import content_text
+from precast.runtime.chat.template import content_text
+from precast.runtime.chat.tool_prompts import call_message
+from precast.runtime.chat.tools import ToolChoice
 from precast.runtime.errors import RequestError
-from precast.runtime.tool_prompts import call_message
-from precast.runtime.tools import ToolChoice
 from precast.server.answers import Answer, Block, Delta, new_id
 from precast.server.backend import Model
 from precast.server.errors import ApiError
-from precast.server.fields import (
+from precast.server.jobs import Amount, Chat, Job, Planner
+from precast.server.protocols.chat import Function, Thinking
+from precast.server.protocols.fields import (
     EFFORT_BUDGETS,
     ChatFields,
     Count,
@@ -24,9 +26,7 @@ from precast.server.fields import (
     output_schema,
     parse,
 )
-from precast.server.jobs import Amount, Chat, Job, Planner
-from precast.server.protocols.chat import Function, Thinking
-from precast.server.replies import Reply, logprob_entries, named_event
+from precast.server.protocols.replies import Reply, logprob_entries, named_event
 
 
 class FunctionTool(Function, tag="function", tag_field="type"):

@@ -3,8 +3,8 @@
 from msgspec import Struct
 
 from precast.runtime.errors import RequestError
-from precast.server.fields import Count, Document, parse
 from precast.server.jobs import Planner
+from precast.server.protocols.fields import Count, Document, parse
 
 
 class TokenizeBody(Struct):

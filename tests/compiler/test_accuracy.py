@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from precast.compiler import compile
-from precast.runtime.bundle import Bundle
-from precast.runtime.text import Tokenizer
+from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.chat.tokenizer import Tokenizer
 from support.bundles import score
 from support.reference import PROSE, TINY_CHECKPOINTS, TINY_FAMILIES, load_reference
 

@@ -11,7 +11,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from precast.compiler import compile
-from precast.runtime.bundle import Bundle
+from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.errors import BundleError, CompileError, PrecastError
 from support.bundles import edit_manifest, flip_byte, score
 from support.checkpoints import write_tiny_checkpoint

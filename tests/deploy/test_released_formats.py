@@ -3,11 +3,11 @@
 import pytest
 
 from precast.compiler import compile
-from precast.runtime.bundle import Bundle
-from precast.runtime.contents import Contents
+from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.bundle.files import Contents
+from precast.runtime.bundle.manifest import FORMAT_VERSION
+from precast.runtime.engine.self_test import replay
 from precast.runtime.errors import BundleError
-from precast.runtime.manifest import FORMAT_VERSION
-from precast.runtime.probe import replay
 from support.bundles import score
 from support.reference import FIXTURES
 

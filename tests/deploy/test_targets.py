@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from precast.runtime import processor
-from precast.runtime.bundle import Bundle
-from precast.runtime.contents import Contents
+from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.bundle.files import Contents
 from precast.runtime.errors import BundleError
+from precast.runtime.host import processor
 from support import answers
 from support.commands import PRECAST, ROOT, output_of, refusal, require, require_program
 

@@ -16,12 +16,12 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from precast.runtime.batch import Progress
-from precast.runtime.bundle import Bundle
-from precast.runtime.loading import load
+from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.chat.tokenizer import Tokenizer
+from precast.runtime.engine.loading import load
+from precast.runtime.engine.sequence import Progress
 from precast.runtime.request import Sampling
 from precast.runtime.settings import EngineSettings, fit
-from precast.runtime.text import Tokenizer
 from support.fake_model import (
     PAGE,
     bits,
@@ -222,8 +222,8 @@ def test_scheduling_changes_no_bit_of_a_fake_model(windows, examples):
 @pytest.fixture
 def close_checkpoints(monkeypatch):
     """Bring every kind of checkpoint within a short context."""
-    monkeypatch.setattr("precast.runtime.states.SPACING", 2 * PAGE)
-    monkeypatch.setattr("precast.runtime.states.LEAST_SAVING", PAGE)
+    monkeypatch.setattr("precast.runtime.cache.recurrent.SPACING", 2 * PAGE)
+    monkeypatch.setattr("precast.runtime.cache.recurrent.LEAST_SAVING", PAGE)
 
 
 @pytest.mark.usefixtures("close_checkpoints")
@@ -245,7 +245,7 @@ def test_scheduling_changes_no_bit_of_a_compiled_model(tiny_bundle, quant, kv_dt
 
 @pytest.mark.parametrize("name", [name for name in TINY_FAMILIES if name not in ("tiny-phi3-long", *HYBRIDS)])
 def test_scheduling_changes_no_bit_of_any_family(family_bundle, monkeypatch, name):
-    monkeypatch.setattr("precast.runtime.loading.fit", tightest_fit)
+    monkeypatch.setattr("precast.runtime.engine.loading.fit", tightest_fit)
     draft = functools.partial(family_bundle, "tiny-gemma3")
     explore(compiled_workers(family_bundle(name), draft), examples=12)
 
@@ -256,7 +256,9 @@ def test_scheduling_changes_no_bit_of_any_hybrid(family_bundle, monkeypatch, nam
     make_plain_worker = compiled_workers(family_bundle(name), None)
 
     def make_worker(pages, step_tokens, drafter, threads):
-        monkeypatch.setattr("precast.runtime.loading.fit", lambda *given: with_states(fit(*given), SLOTS[drafter]))
+        monkeypatch.setattr(
+            "precast.runtime.engine.loading.fit", lambda *given: with_states(fit(*given), SLOTS[drafter])
+        )
         return make_plain_worker(pages, step_tokens, "lookup", threads)
 
     explore(make_worker, examples=12, wanted=("lost states",))

@@ -3,8 +3,8 @@ import contextlib
 import numpy as np
 import pytest
 
-from precast.runtime.bundle import Bundle
-from precast.runtime.engine import Engine
+from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.engine.engine import Engine
 from support.fake_model import request_for
 from support.reference import load_reference
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from precast.runtime.bundle import Bundle
-from precast.runtime.engine import Engine, EngineSettings
+from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.engine.engine import Engine, EngineSettings
 from precast.runtime.request import Request, Sampling
 
 MB = 2**20

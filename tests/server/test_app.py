@@ -5,9 +5,9 @@ import anthropic
 import openai
 import pytest
 
-from precast.server import app, fields
+from precast.server import app
 from precast.server.protocols import anthropic as messages
-from precast.server.protocols import chat, completions, responses, tokens
+from precast.server.protocols import chat, completions, fields, responses, tokens
 from support.serving import HELLO, wait_until
 
 

@@ -1,6 +1,6 @@
 """A hybrid model behind a real server, in the setting where shifting a cache has aborted other servers."""
 
-from precast.runtime.states import SPACING
+from precast.runtime.cache.recurrent import SPACING
 from support.reference import PROSE
 from support.serving import serve_process
 from support.split_ling import write_split_ling

@@ -2,9 +2,9 @@
 
 import json
 
-from precast.runtime.bundle import Bundle
-from precast.runtime.engine import Engine, EngineSettings
-from precast.runtime.manifest import checksum
+from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.bundle.manifest import checksum
+from precast.runtime.engine.engine import Engine, EngineSettings
 from precast.runtime.request import Request, Sampling
 
 

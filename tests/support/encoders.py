@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 
 from precast.compiler import compile
 from precast.compiler.cache import cached_bundle
-from precast.runtime.staging import locked
+from precast.runtime.bundle.writing import locked
 
 EXPORTS = Path(__file__).parent.parent / "fixtures" / "encoders"
 STORE = Path(__file__).parent.parent.parent / ".pytest_cache" / "precast"

@@ -12,16 +12,16 @@ import zlib
 
 import numpy as np
 
-from precast.runtime.batch import Progress
+from precast.runtime.bundle.manifest import CacheGroup, Limits, Manifest, Target, Tensor, TensorFormat, Text
+from precast.runtime.engine.executor import Executor
+from precast.runtime.engine.pacing import Pacer
+from precast.runtime.engine.scheduler import Scheduler
+from precast.runtime.engine.sequence import Progress
+from precast.runtime.engine.speculation import DraftModel, PromptLookup
+from precast.runtime.engine.step import Worker
 from precast.runtime.errors import SettingsError
-from precast.runtime.executor import Executor
-from precast.runtime.manifest import CacheGroup, Limits, Manifest, Target, Tensor, TensorFormat, Text
-from precast.runtime.pacing import Pacer
 from precast.runtime.request import Request, Sampling
-from precast.runtime.scheduler import Scheduler
 from precast.runtime.settings import EngineSettings, StatePool, fit
-from precast.runtime.speculation import DraftModel, PromptLookup
-from precast.runtime.worker import Worker
 
 PAGE = 16
 STATE_BYTES = 16

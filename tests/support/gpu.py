@@ -13,12 +13,13 @@ import numpy as np
 import pytest
 import tvm
 
-from precast.compiler import compile, nvcc, targets
-from precast.compiler.library import export
+from precast.compiler import compile, targets
+from precast.compiler.codegen import nvcc
+from precast.compiler.codegen.library import export
+from precast.runtime.device.cpu import NativeLibrary
+from precast.runtime.device.gpu import cuda
+from precast.runtime.device.gpu.device import Device
 from precast.runtime.errors import CompileError
-from precast.runtime.gpu import cuda
-from precast.runtime.gpu.device import Device
-from precast.runtime.vm import NativeLibrary
 from support import emulator
 from support.commands import require, require_program
 

@@ -5,11 +5,11 @@ from dataclasses import asdict, replace
 import ml_dtypes
 import numpy as np
 
-from precast.compiler.host import host_variant, load_kernels
+from precast.compiler.codegen.jit import host_variant, load_kernels
 from precast.compiler.kernels.cpu import instructions
 from precast.compiler.kernels.cpu.vectors import bits_as, convert, shuffle
 from precast.compiler.targets import TARGETS
-from precast.runtime import processor
+from precast.runtime.host import processor
 
 GUARD = 0xA5
 

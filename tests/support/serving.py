@@ -17,14 +17,14 @@ import openai
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
-from precast.runtime.chat import ChatTemplate
+from precast.runtime.chat.template import ChatTemplate
 from precast.runtime.errors import ContextLengthError
 from precast.runtime.request import EngineStats, Logprob, Sampling, TokenEvent
-from precast.server import hosting
-from precast.server.access import Access
 from precast.server.app import create_app
 from precast.server.backend import Model
-from precast.server.traffic import Traffic
+from precast.server.http import listener as listening
+from precast.server.http.access import Access
+from precast.server.http.queue import Traffic
 from support import templates
 from support.commands import PRECAST
 from support.vocabularies import END, byte_level, guides_for, speak
@@ -181,7 +181,10 @@ def serve_scripted(template=templates.QWEN, max_queue=64, **access):
     app = create_app(backend, model, Traffic(max_queue), Access(**access))
     options = {"loop": "asyncio", "http": "h11", "ws": "none", "lifespan": "off", "timeout_graceful_shutdown": 1}
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, **options))
-    with hosting.listen("127.0.0.1", 0) as listener, contextlib.closing(Clients(hosting.url_of(listener))) as clients:
+    with (
+        listening.listen("127.0.0.1", 0) as listener,
+        contextlib.closing(Clients(listening.url_of(listener))) as clients,
+    ):
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         clients.model = backend
@@ -195,7 +198,7 @@ def serve_scripted(template=templates.QWEN, max_queue=64, **access):
 def precast_with_step(statement):
     """Return a `precast` command whose engine runs a statement before each step, with the worker as `self`."""
     program = (
-        "import time; from precast.runtime.worker import Worker; from precast.cli.main import main\n"
+        "import time; from precast.runtime.engine.step import Worker; from precast.cli.main import main\n"
         "def step(self, step=Worker.step):\n"
         f"    {statement}\n"
         "    return step(self)\n"

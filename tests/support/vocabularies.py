@@ -3,8 +3,8 @@
 import json
 from types import SimpleNamespace
 
-from precast.runtime.grammar import Guides
-from precast.runtime.text import Tokenizer
+from precast.runtime.chat.tokenizer import Tokenizer
+from precast.runtime.sampling.grammar import Guides
 from support.checkpoints import tiny_tokenizer
 
 END = 2

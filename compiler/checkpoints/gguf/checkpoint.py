@@ -15,8 +15,8 @@ from precast.compiler.checkpoints.gguf.metadata import REMEDY, Metadata
 from precast.compiler.checkpoints.gguf.names import list_names, model_name, part_names
 from precast.compiler.checkpoints.gguf.vocabulary import Vocabulary
 from precast.compiler.checkpoints.gguf.weights import Weights
+from precast.runtime.bundle.manifest import Text
 from precast.runtime.errors import CompileError, RequestError
-from precast.runtime.manifest import Text
 from precast.runtime.request import Sampling
 
 _SAMPLING_KEYS = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from precast.compiler.checkpoints.gguf.checkpoint import GGUFCheckpoint
-from precast.compiler.quantization.formats import BITS, FLOAT_TYPES
-from precast.compiler.quantization.ggml import EXACT_FORMATS
-from precast.runtime.manifest import Tensor
-from precast.runtime.resources import format_bytes
+from precast.compiler.weights.quantization.formats import BITS, FLOAT_TYPES
+from precast.compiler.weights.quantization.ggml import EXACT_FORMATS
+from precast.runtime.bundle.manifest import Tensor
+from precast.runtime.host.resources import format_bytes
 
 
 def describe_conversions(checkpoint: GGUFCheckpoint, tensors: Sequence[Tensor], asked: bool) -> Iterator[str]:

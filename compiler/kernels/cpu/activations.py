@@ -24,7 +24,7 @@ from precast.compiler.kernels.cpu.vectors import (
     multiply,
     select,
 )
-from precast.compiler.quantization.formats import GROUP, round_up
+from precast.compiler.weights.quantization.formats import GROUP, round_up
 
 SCALE, SCALED_SUM, SCALED_HALF_SUM, OFFSET = range(GROUP, GROUP + 16, 4)
 RECORD_BYTES = 48

@@ -54,7 +54,7 @@ from precast.compiler.kernels.cpu.vectors import (
     splat,
 )
 from precast.compiler.kernels.page_layout import PAGE_TOKENS, PageLayout
-from precast.compiler.quantization.formats import LINE
+from precast.compiler.weights.quantization.formats import LINE
 
 BLOCK = 128
 BLOCK_PAGES = BLOCK // PAGE_TOKENS

@@ -47,7 +47,7 @@ from precast.compiler.kernels.cpu.vectors import (
     square_root,
 )
 from precast.compiler.kernels.state_layout import StateLayout
-from precast.compiler.quantization.formats import F32, LINE, packed_size, round_up
+from precast.compiler.weights.quantization.formats import F32, LINE, packed_size, round_up
 
 BLOCK_TOKENS = 32
 

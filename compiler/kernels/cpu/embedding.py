@@ -4,7 +4,7 @@ from precast.compiler.kernels.builder import Builder, Pointer, PrimFunc, quotien
 from precast.compiler.kernels.cpu.instructions import InstructionSet
 from precast.compiler.kernels.cpu.panels import FloatPanel, IntegerPanel
 from precast.compiler.kernels.cpu.vectors import LANES, bits_as, convert, fma, multiply, vector
-from precast.compiler.quantization.formats import GROUP, STEPS, TILE_ROWS, Packing
+from precast.compiler.weights.quantization.formats import GROUP, STEPS, TILE_ROWS, Packing
 
 _ONE_ROW = InstructionSet(lanes=1, tile_vectors=1)
 

@@ -27,7 +27,7 @@ from precast.compiler.kernels.cpu.pages import KEYS, Pool
 from precast.compiler.kernels.cpu.runs import Runs
 from precast.compiler.kernels.cpu.vectors import FLOATS, LANES, transpose
 from precast.compiler.kernels.page_layout import PAGE_TOKENS, PageLayout
-from precast.compiler.quantization.formats import round_up
+from precast.compiler.weights.quantization.formats import round_up
 
 TASK_ROWS = 48
 """With keys of 576 dimensions, these rows and a block of the cache fill most of an L2 cache of 512 KiB."""

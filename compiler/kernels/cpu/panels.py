@@ -23,7 +23,7 @@ from precast.compiler.kernels.cpu.vectors import (
     splat,
     vector,
 )
-from precast.compiler.quantization.formats import (
+from precast.compiler.weights.quantization.formats import (
     BITS,
     F32,
     FLOAT_TYPES,

@@ -26,7 +26,7 @@ from precast.compiler.kernels.cpu.vectors import (
     select,
     splat,
 )
-from precast.compiler.quantization.formats import GROUP, LINE, STEPS, TILE_ROWS
+from precast.compiler.weights.quantization.formats import GROUP, LINE, STEPS, TILE_ROWS
 
 STARTS = 12
 """Ranges to start from. Start n clips or widens the two ends as `_start` says."""

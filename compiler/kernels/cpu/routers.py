@@ -26,7 +26,7 @@ from precast.compiler.kernels.cpu.vectors import (
     splat,
     vector,
 )
-from precast.compiler.quantization.formats import F32, packed_size, round_up
+from precast.compiler.weights.quantization.formats import F32, packed_size, round_up
 
 _INTEGERS = vector("int32", LANES)
 _INFINITY_BITS = 0x7F800000

@@ -25,7 +25,7 @@ from precast.compiler.kernels.cpu.vectors import (
     square_root,
     vector,
 )
-from precast.compiler.quantization.formats import (
+from precast.compiler.weights.quantization.formats import (
     F32,
     packed_size,
 )

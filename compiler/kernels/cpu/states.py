@@ -24,7 +24,7 @@ from precast.compiler.kernels.builder import (
 from precast.compiler.kernels.cpu.functions import silu
 from precast.compiler.kernels.cpu.vectors import LANES, constant, fma, multiply, vector
 from precast.compiler.kernels.state_layout import StateLayout
-from precast.compiler.quantization.formats import F32, packed_size
+from precast.compiler.weights.quantization.formats import F32, packed_size
 
 TASK_CHANNELS = 1024
 

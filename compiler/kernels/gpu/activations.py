@@ -20,7 +20,7 @@ from precast.compiler.kernels.gpu.primitives import (
     word,
 )
 from precast.compiler.kernels.gpu.weights import PAIRS, RUN
-from precast.compiler.quantization.formats import GROUP, round_up
+from precast.compiler.weights.quantization.formats import GROUP, round_up
 
 Reader = Callable[[Expr], Expr]
 """Returns the value of a row at a column."""

@@ -38,7 +38,7 @@ from precast.compiler.kernels.gpu.primitives import (
     wide,
 )
 from precast.compiler.kernels.page_layout import PAGE_TOKENS, PageLayout
-from precast.compiler.quantization.formats import round_up
+from precast.compiler.weights.quantization.formats import round_up
 
 SPLITS = 8
 WARPS = 8

@@ -28,7 +28,7 @@ from precast.compiler.kernels.gpu.primitives import (
     to_bits,
     word,
 )
-from precast.compiler.quantization.formats import F32, packed_size
+from precast.compiler.weights.quantization.formats import F32, packed_size
 
 _FIRST, _LAST = 0x7FFFFFFF, -0x7FFFFFFF
 """The key of a NaN, and one below that of any score."""

@@ -40,7 +40,7 @@ from precast.compiler.kernels.gpu.primitives import (
     wide,
 )
 from precast.compiler.kernels.state_layout import StateLayout
-from precast.compiler.quantization.formats import F32, packed_size, round_up
+from precast.compiler.weights.quantization.formats import F32, packed_size, round_up
 
 _PHASES, _WARP_COLUMNS = 8, 4
 _ACROSS_PHASES = (4, 8, 16)

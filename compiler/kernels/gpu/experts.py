@@ -22,7 +22,7 @@ from precast.compiler.kernels.gpu.primitives import (
 )
 from precast.compiler.kernels.gpu.weights import RUN
 from precast.compiler.kernels.routing import Experts, Plan
-from precast.compiler.quantization.formats import TILE_ROWS
+from precast.compiler.weights.quantization.formats import TILE_ROWS
 from precast.models.ops import plan_width, slot_width
 
 RUN_CHOICES = 32

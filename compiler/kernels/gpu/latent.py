@@ -43,7 +43,7 @@ from precast.compiler.kernels.gpu.primitives import (
     wide,
 )
 from precast.compiler.kernels.page_layout import PAGE_TOKENS, PageLayout
-from precast.compiler.quantization.formats import round_up
+from precast.compiler.weights.quantization.formats import round_up
 
 WAVE = 32
 STRETCH = WARPS * PAGE_TOKENS

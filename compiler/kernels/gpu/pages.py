@@ -32,7 +32,7 @@ from precast.compiler.kernels.gpu.primitives import (
 )
 from precast.compiler.kernels.gpu.rope import cos_and_sin, rotated
 from precast.compiler.kernels.page_layout import PAGE_TOKENS, PageLayout
-from precast.compiler.quantization.formats import GROUP
+from precast.compiler.weights.quantization.formats import GROUP
 
 KEYS, VALUES = 0, 1
 

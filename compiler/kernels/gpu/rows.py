@@ -28,7 +28,7 @@ from precast.compiler.kernels.gpu.primitives import (
     wide,
 )
 from precast.compiler.kernels.gpu.weights import PAIRS, RUN, Share, open_tile
-from precast.compiler.quantization.formats import F32, GROUP, TILE_ROWS, Packing, packed_size
+from precast.compiler.weights.quantization.formats import F32, GROUP, TILE_ROWS, Packing, packed_size
 
 WARPS = 8
 

@@ -21,7 +21,7 @@ from precast.compiler.kernels.gpu.primitives import (
     repeat_halves,
     word,
 )
-from precast.compiler.quantization.formats import BITS, FLOAT_TYPES, LINE, TILE_ROWS, Packing
+from precast.compiler.weights.quantization.formats import BITS, FLOAT_TYPES, LINE, TILE_ROWS, Packing
 
 RUN = 8
 PAIRS = ((0, 2), (1, 3), (4, 6), (5, 7))

@@ -8,7 +8,7 @@ import time
 KILLS_THE_PROCESS, STOPS_THE_ENGINE = 666, 667
 
 if any(argument.endswith("default_worker.py") for argument in sys.orig_argv):
-    from precast.runtime.worker import Worker
+    from precast.runtime.engine.step import Worker
 
     def step(self, step=Worker.step):
         time.sleep(0.02)

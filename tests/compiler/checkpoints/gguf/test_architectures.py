@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from precast.compiler.checkpoints import open_checkpoint
-from precast.compiler.weights import plan_tensors
+from precast.compiler.weights.planning import plan_tensors
 from precast.models.families import define
 from support.checkpoints import CHAT_TEMPLATE
 from support.conversions import CONFIGS, CONVERTED, original_values, settings

@@ -11,8 +11,8 @@ from precast.compiler.cache import cached_bundle
 from precast.compiler.progress import Progress
 from precast.compiler.sources import open_source
 from precast.models.families import define
-from precast.runtime.bundle import Bundle
-from precast.runtime.text import Tokenizer
+from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.chat.tokenizer import Tokenizer
 from support.bundles import score
 from support.commands import PRECAST, output_of, run
 from support.conversions import CONFIGS, CONVERTED, HYBRIDS

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from precast.compiler.checkpoints import open_checkpoint
 from precast.models.config import ConfigError
 from precast.models.families import define
+from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.errors import CompileError
-from precast.runtime.text import Tokenizer
 from support.conversions import CONVERTED as FIXTURES
 from support.gguf_files import CONVERTED, EXACT, Type, decoded_weights, llama, random_tensor, refusal, write_gguf
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from precast.compiler.arrangement import encode_weight, plan_weight
 from precast.compiler.checkpoints import open_checkpoint
-from precast.compiler.quantization.formats import F32
-from precast.compiler.quantization.ggml import EXACT_FORMATS
-from precast.compiler.weights import model_weights, plan_tensors
+from precast.compiler.weights.planning import model_weights, plan_tensors
+from precast.compiler.weights.quantization.formats import F32
+from precast.compiler.weights.quantization.ggml import EXACT_FORMATS
+from precast.compiler.weights.views import encode_weight, plan_weight
 from precast.models.config import TILED_HEADS
 from precast.models.families import define
 from precast.runtime.errors import CompileError

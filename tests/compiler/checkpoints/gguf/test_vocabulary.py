@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from precast.compiler.checkpoints.gguf.file import GGUFFile
 from precast.compiler.checkpoints.gguf.pretokenizers import PRETOKENIZERS
 from precast.compiler.checkpoints.gguf.vocabulary import Vocabulary
+from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.errors import CompileError
-from precast.runtime.text import Tokenizer
 from support.checkpoints import SMOL
 from support.gguf_files import BYTE_LEVEL, TOKENS, write_gguf
 from support.reference import PROSE

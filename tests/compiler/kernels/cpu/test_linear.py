@@ -3,9 +3,9 @@ import pytest
 
 from precast.compiler.kernels.cpu import activations, rows
 from precast.compiler.kernels.cpu.linear import Linear, linear
-from precast.compiler.quantization.decode import decode_matrix
-from precast.compiler.quantization.encode import encode_matrix, encode_vector
-from precast.compiler.quantization.formats import BF16, F16, F32, Q4, Q8, Packing
+from precast.compiler.weights.quantization.decode import decode_matrix
+from precast.compiler.weights.quantization.encode import encode_matrix, encode_vector
+from precast.compiler.weights.quantization.formats import BF16, F16, F32, Q4, Q8, Packing
 from support.kernels import Kernel, decode_activations, floats
 
 COLUMNS = 75

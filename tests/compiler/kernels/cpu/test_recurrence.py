@@ -9,7 +9,7 @@ import pytest
 
 from precast.compiler.kernels.cpu import delta, states
 from precast.compiler.kernels.state_layout import StateLayout
-from precast.compiler.quantization.encode import encode_vector
+from precast.compiler.weights.quantization.encode import encode_vector
 from support import recurrence
 from support.kernels import Kernel, floats
 from support.mixtures import random

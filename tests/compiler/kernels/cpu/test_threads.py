@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from precast.compiler.host import load_kernels
+from precast.compiler.codegen.jit import load_kernels
 from precast.compiler.kernels.builder import Builder, size
 
 

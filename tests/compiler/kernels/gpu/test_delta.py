@@ -7,7 +7,7 @@ import pytest
 
 from precast.compiler.kernels.gpu import delta
 from precast.compiler.kernels.state_layout import StateLayout
-from precast.compiler.quantization.encode import encode_vector
+from precast.compiler.weights.quantization.encode import encode_vector
 from support.gpu import unset
 from support.mixtures import random
 

@@ -6,10 +6,10 @@ import pytest
 from precast.compiler.kernels.cpu.linear import Linear
 from precast.compiler.kernels.gpu import activations, rows
 from precast.compiler.kernels.gpu.linear import SHAPES, linear
-from precast.compiler.quantization.decode import decode_matrix
-from precast.compiler.quantization.encode import encode_matrix, encode_vector
-from precast.compiler.quantization.formats import BITS, FLOAT_TYPES, Q4, Q8, Packing
-from precast.compiler.quantization.packing import Codes, pack
+from precast.compiler.weights.quantization.decode import decode_matrix
+from precast.compiler.weights.quantization.encode import encode_matrix, encode_vector
+from precast.compiler.weights.quantization.formats import BITS, FLOAT_TYPES, Q4, Q8, Packing
+from precast.compiler.weights.quantization.packing import Codes, pack
 from support.gpu import unset
 
 ROWS, COLUMNS, TOKENS = 37, 299, SHAPES[-1].fewest_tokens + 2

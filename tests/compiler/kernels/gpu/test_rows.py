@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from precast.compiler.kernels.gpu import logits, rows
-from precast.compiler.quantization.encode import encode_vector
+from precast.compiler.weights.quantization.encode import encode_vector
 from support.gpu import unset
 
 WIDTH, VOCABULARY, TOP_K = 301, 2 * logits.STRETCH + 5, 64

@@ -1,0 +1,100 @@
+"""How far one model's predictions are from another's, on the same text."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from importlib import resources
+
+import numpy as np
+from numpy.typing import NDArray
+
+from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.chat.tokenizer import Tokenizer
+from precast.runtime.device.logits import as_array
+from precast.runtime.engine.executor import Executor
+from precast.runtime.engine.loading import open_executor, same_tokens
+from precast.runtime.engine.sequence import Chunk, Progress
+from precast.runtime.errors import GenerationError, RequestError
+from precast.runtime.request import Request, Sampling
+
+WINDOW = 2048
+"""A longer text is read in windows of this many tokens, each with no memory of the one before."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Comparison:
+    """Means over `tokens` predictions. Logarithms are natural."""
+
+    tokens: int
+    kl: float
+    """Of the second model's distribution from the first's, which is the reference."""
+    kl_standard_error: float
+    top_1_agreement: float
+    logprob_error: float
+    """The absolute difference between the logprobs that the two give the text's own tokens."""
+    perplexities: tuple[float, float]
+
+
+def built_in_text() -> str:
+    return resources.files("precast.cli.benchmark").joinpath("comparison.txt").read_text(encoding="utf-8")
+
+
+def compare(
+    first: Bundle, second: Bundle, text: str, threads: int, on_progress: Callable[[int, int], None] | None = None
+) -> Comparison:
+    """Run both models over a text. `on_progress` is told the predictions so far, and their total."""
+    bundles = (first, second)
+    tokenizer = Tokenizer(first.tokenizer_json)
+    if not same_tokens(first, second, tokenizer):
+        raise RequestError(
+            f"{first.path} and {second.path} have different tokenizers, so their predictions cannot be compared. "
+            "Give two builds of one model, or two models of one family."
+        )
+    vocabulary = min(tokenizer.size, *(bundle.manifest.vocab_size for bundle in bundles))
+    tokens = tokenizer.encode(text)
+    if len(tokens) < 2:
+        raise RequestError("The text is too short to predict any of it. Give a few hundred words or more.")
+    if max(tokens) >= vocabulary:
+        raise RequestError(f"The text holds token {max(tokens)}, which the models do not predict. Remove it.")
+    size = min(WINDOW, len(tokens), *(bundle.manifest.limits.context for bundle in bundles))
+    opening = [token for token in tokenizer.encode("")[:1] if token == tokens[0]]
+    body, stride = tokens[len(opening) :], size - len(opening)
+    windows = [opening + body[start : start + stride] for start in range(0, len(body), stride)]
+    total = sum(len(window) - 1 for window in windows)
+    pages = [-(-size // bundle.manifest.cache_groups[0].page_tokens) for bundle in bundles]
+    executors = [open_executor(bundle, count, threads) for bundle, count in zip(bundles, pages, strict=True)]
+
+    figures = []
+    for window in windows:
+        sides = [_logprobs(executor, window, vocabulary) for executor in executors]
+        for token, reference, other in zip(window[1:], *sides, strict=True):
+            divergence = (np.exp(reference) * (reference - other)).sum()
+            figures.append((divergence, reference.argmax() == other.argmax(), reference[token], other[token]))
+            if on_progress:
+                on_progress(len(figures), total)
+    divergences, agreements, first_logprobs, second_logprobs = np.array(figures, np.float64).T
+    return Comparison(
+        tokens=total,
+        kl=float(divergences.mean()),
+        kl_standard_error=float(divergences.std() / math.sqrt(total)),
+        top_1_agreement=float(agreements.mean()),
+        logprob_error=float(np.abs(first_logprobs - second_logprobs).mean()),
+        perplexities=(float(np.exp(-first_logprobs.mean())), float(np.exp(-second_logprobs.mean()))),
+    )
+
+
+def _logprobs(executor: Executor, window: Sequence[int], vocabulary: int) -> Iterator[NDArray[np.float64]]:
+    """Yield the distribution of the token after each position but the last."""
+    progress = Progress(Request(prompt=tuple(window), sampling=Sampling(), seed=0), len(window))
+    progress.pages.extend(range(1, len(executor.program.pools[0])))
+    progress.windows = {size: progress.pages for size in executor.windows if size}
+    for start in range(0, len(window) - 1, executor.limits.step_tokens):
+        stop = min(start + executor.limits.step_tokens, len(window) - 1)
+        progress.state_in, progress.state_out = min(start, 1), 1
+        for logits in map(as_array, executor.run([Chunk(progress, start, stop)], [range(start, stop)])):
+            if not np.isfinite(logits).all():
+                raise GenerationError("A model gave non-finite logits. Run `precast check` on both bundles.")
+            for row in logits:
+                scores = row[:vocabulary].astype(np.float64)
+                scores -= scores.max()
+                yield scores - np.log(np.exp(scores).sum())

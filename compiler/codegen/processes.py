@@ -1,0 +1,94 @@
+"""Building libraries in other processes, while this one encodes weights. TVM's builders cannot share a process."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from precast.runtime.bundle.manifest import KVType, Tensor
+from precast.runtime.errors import CompileError, PrecastError
+from precast.runtime.host.resources import usable_cores
+
+
+class LibraryJob(msgspec.Struct, frozen=True, kw_only=True):
+    config: dict[str, Any]
+    tensors: tuple[Tensor, ...]
+    kv_dtype: KVType
+    target: str
+    variant: str
+    output: str
+    dump_ir: str | None
+    encoder: tuple[bytes, int] | None = None
+    """An encoder's graph and context, which take the place of its config."""
+
+    def run(self) -> None:
+        from precast.compiler.codegen.library import build_library
+        from precast.compiler.targets import resolve_target
+        from precast.models.families import define
+
+        target = resolve_target(self.target)
+        variant = next(variant for variant in target.variants if variant.name == self.variant)
+        dump_ir = Path(self.dump_ir) if self.dump_ir else None
+        if self.encoder is not None:
+            from precast.compiler.checkpoints.onnx import library
+
+            library.build_library(*self.encoder, self.tensors, target, variant, Path(self.output), dump_ir)
+            return
+        build_library(define(self.config), self.tensors, self.kv_dtype, target, variant, Path(self.output), dump_ir)
+
+
+@contextmanager
+def start_jobs(jobs: Sequence[LibraryJob], busy: bool) -> Iterator[Callable[[], None]]:
+    """Yield a function that finishes the jobs. A caller that is not `busy` meanwhile does a share of them there."""
+    busy = busy and usable_cores() > 1
+    count = min(usable_cores() - busy, len(jobs))
+    shares = [jobs[index::count] for index in range(count)]
+    own = [] if busy else shares.pop(0)
+    with ExitStack() as stack:
+        workers = [stack.enter_context(_worker(share)) for share in shares]
+
+        def finish() -> None:
+            for job in own:
+                job.run()
+            for wait in workers:
+                wait()
+
+        yield finish
+
+
+@contextmanager
+def _worker(jobs: Sequence[LibraryJob]) -> Iterator[Callable[[], None]]:
+    command = [sys.executable, "-P", "-m", __name__]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+
+        def wait() -> None:
+            output = process.communicate()[0].decode(errors="replace").strip()
+            if process.returncode < 0:
+                raise CompileError(
+                    f"The process that builds the libraries was ended by signal {-process.returncode}, "
+                    f"perhaps for lack of memory. {output}"
+                )
+            if process.returncode:
+                raise CompileError(output)
+
+        try:
+            assert process.stdin is not None
+            # Python's own JSON carries a path that is not valid UTF-8.
+            process.stdin.write(json.dumps(msgspec.to_builtins(jobs)).encode() + b"\n")
+            process.stdin.flush()
+            yield wait
+        finally:
+            process.kill()
+
+
+if __name__ == "__main__":
+    try:
+        for assigned in msgspec.convert(json.loads(sys.stdin.readline()), list[LibraryJob]):
+            assigned.run()
+    except (PrecastError, OSError) as error:
+        sys.exit(str(error))

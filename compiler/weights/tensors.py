@@ -1,0 +1,84 @@
+"""One tensor of a checkpoint: choosing its format, and encoding it a few rows at a time."""
+
+from collections.abc import Iterator
+from typing import Any, Protocol, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from precast.compiler.checkpoints.base import Checkpoint
+from precast.compiler.weights.quantization import ggml
+from precast.compiler.weights.quantization.encode import LARGEST_WEIGHT, Bytes, Floats, encode_matrix, encode_vector
+from precast.compiler.weights.quantization.formats import F32, FLOAT_TYPES, Q4, Q8, ROW_MULTIPLE, packed_size, round_up
+from precast.compiler.weights.quantization.packing import pack
+from precast.models.ops import Weight
+from precast.runtime.bundle.manifest import Quantization, Tensor
+from precast.runtime.errors import CompileError
+
+PIECE_VALUES = 1 << 19
+"""Weights encoded at a time: few enough to stay in the processor's cache."""
+
+_STORED_FORMATS = {dtype: format for format, dtype in FLOAT_TYPES.items()}
+
+
+class BlockCheckpoint(Checkpoint, Protocol):
+    """A checkpoint that has tensors of GGML's block types, which `read` decodes."""
+
+    def read_blocks(self, name: str, rows: slice = slice(None)) -> Bytes:
+        """Return the raw blocks of some rows, as [rows, bytes of a row]."""
+
+
+def plan_tensor(weight: Weight, checkpoint: Checkpoint, quant: Quantization) -> Tensor:
+    stored = checkpoint.tensors.get(weight.name)
+    remedy = "Check that config.json belongs to these weights, and that the download is complete."
+    if stored is None:
+        raise CompileError(f"{checkpoint.name} has no tensor {weight.name}, which its config calls for. {remedy}")
+    if tuple(stored.shape) != weight.shape:
+        raise CompileError(
+            f"In {checkpoint.name}, {weight.name} has the shape {list(stored.shape)}, "
+            f"but the config calls for {list(weight.shape)}. {remedy}"
+        )
+    own = _STORED_FORMATS.get(stored.dtype) or ggml.nearest_format(stored.dtype, weight.shape[-1])
+    if own is None:
+        raise CompileError(
+            f"In {checkpoint.name}, {weight.name} is {stored.dtype}. "
+            f"Use a checkpoint whose weights are one of {', '.join(_STORED_FORMATS)}."
+        )
+    if weight.role == "vector":
+        format = F32
+    elif quant == "none":
+        format = own
+    else:
+        # Four bits in the embedding and the head would double the error, to save a tenth of the size at most.
+        format = Q4 if quant == "q4" and weight.role == "matrix" else Q8
+    return Tensor(weight.name, weight.shape, format, packed_size(weight.shape[-2:], format))
+
+
+def encode_tensor(checkpoint: Checkpoint, tensor: Tensor, importance: Floats | None = None) -> Iterator[Bytes]:
+    damaged = CompileError(f"In {checkpoint.name}, {tensor.name} holds NaN or infinity. Get an undamaged copy.")
+    dtype = checkpoint.tensors[tensor.name].dtype
+
+    def repack(rows: slice) -> Bytes:
+        codes = ggml.split_blocks(cast(BlockCheckpoint, checkpoint).read_blocks(tensor.name, rows), dtype)
+        if not all(np.isfinite(array).all() for array in codes.factors or codes.levels):
+            raise damaged
+        return pack(codes)
+
+    def read(rows: slice) -> NDArray[Any]:
+        values = checkpoint.read(tensor.name, rows).astype(np.float32, copy=False)
+        largest = max(values.max(), -values.min())
+        if not np.isfinite(largest):
+            raise damaged
+        if largest > LARGEST_WEIGHT and tensor.format.encoding == "int":
+            raise CompileError(f"{tensor.name} holds {largest:g}, which is too large to quantize. Use --quant none.")
+        return values
+
+    if len(tensor.shape) == 1:
+        yield encode_vector(read(slice(None)))
+        return
+    rows, columns = tensor.shape
+    piece = round_up(max(PIECE_VALUES // columns, 1), ROW_MULTIPLE)
+    for first in range(0, rows, piece):
+        part = slice(first, min(first + piece, rows))
+        exact = ggml.EXACT_FORMATS.get(dtype) == tensor.format
+        yield repack(part) if exact else encode_matrix(read(part), tensor.format, importance)

@@ -1,0 +1,133 @@
+"""Chat templates, rendered as transformers renders them."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+import jinja2.sandbox
+
+from precast.runtime.chat.tokenizer import Tokenizer
+from precast.runtime.errors import PrecastError, RequestError
+
+Message = Mapping[str, Any]
+
+# From the private use area, so that no template treats it specially. The space shows whether the template trims.
+_END_OF_MESSAGE = "\U000f0e0d\U000f0e0e "
+
+
+class _GenerationBlock(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        next(parser.stream)
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Unlike Jinja's own filter, this neither escapes HTML nor sorts keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _environment() -> jinja2.Environment:
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, jinja2.ext.loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment
+
+
+def content_text(content: str | Sequence[Mapping[str, Any]] | None) -> str:
+    """Return a message's content as one string. Text parts are joined by newlines, and others are refused."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    parts: Any = content
+    if not isinstance(parts, Sequence) or not all(isinstance(part, Mapping) for part in parts):
+        raise RequestError("A message's content must be a string or a list of text parts.", "messages")
+    texts = []
+    for part in parts:
+        kind = part.get("type", "text")
+        if kind not in ("text", "input_text", "output_text", "refusal"):
+            raise RequestError(f"Content of type {kind!r} is not supported: this model reads only text.", "messages")
+        text = part.get("refusal" if kind == "refusal" else "text")
+        if not isinstance(text, str):
+            raise RequestError(f"A content part of type {kind!r} must hold a string.", "messages")
+        texts.append(text)
+    return "\n".join(texts)
+
+
+def _plain(message: Message) -> dict[str, Any]:
+    """Give a message the one shape that every template reads: content as a string, and no null fields."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise RequestError('Each message must be a mapping with a "role" and a "content".', "messages")
+    plain = {key: value for key, value in message.items() if value is not None}
+    plain["content"] = content_text(message.get("content"))
+    if "reasoning_content" in plain:
+        plain.setdefault("thinking", plain["reasoning_content"])
+    return plain
+
+
+class ChatTemplate:
+    """A model's Jinja template, run in a sandbox. `special_tokens` are its variables, such as `bos_token`."""
+
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self.source = source
+        self._special_tokens = special_tokens
+        try:
+            self._template = _environment().from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise PrecastError(f"The chat template is not valid Jinja, at line {error.lineno}: {error}") from None
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """Return the prompt for a conversation. With `continue_final_message`, it ends inside the last message."""
+        if not messages:
+            raise RequestError("A chat needs at least one message.", "messages")
+        conversation = [_plain(message) for message in messages]
+        if continue_final_message:
+            conversation[-1]["content"] += _END_OF_MESSAGE
+        context = {"documents": None, **self._special_tokens, **(variables or {})}
+        context["messages"], context["tools"] = conversation, tools
+        context["add_generation_prompt"] = add_generation_prompt and not continue_final_message
+        try:
+            text = self._template.render(context)
+        except Exception as error:
+            # A template is a program from the model's authors, and can fail in any way on input it did not foresee.
+            raise RequestError(f"The chat template refused the messages: {error}", "messages") from None
+        return _cut_at_end_of_message(text) if continue_final_message else text
+
+    def encode(self, tokenizer: Tokenizer, messages: Sequence[Message]) -> list[int]:
+        """Return the prompt's ids. The template writes any BOS that it needs, so the tokenizer adds none."""
+        return tokenizer.encode(self.render(messages), add_special_tokens=False)
+
+
+def _cut_at_end_of_message(text: str) -> str:
+    before, mark, after = text.rpartition(_END_OF_MESSAGE.rstrip())
+    if not mark:
+        raise RequestError("The chat template leaves out the last message, so it cannot be continued.", "messages")
+    return before if after.startswith(" ") else before.rstrip()

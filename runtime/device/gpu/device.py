@@ -1,0 +1,152 @@
+"""One GPU and its memory, through TVM's runtime for it."""
+
+import ctypes
+import math
+import platform
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+from numpy.typing import NDArray
+
+from precast.runtime.bundle.manifest import Target
+from precast.runtime.device.cpu import as_tensor, load_runtime, runtime_library
+from precast.runtime.device.gpu import cuda
+from precast.runtime.errors import BundleError, SettingsError
+from precast.runtime.host.resources import available_memory, format_bytes
+
+_EXISTS, _TOTAL_MEMORY, _FREE_MEMORY = 0, 14, 15
+"""Of TVM's `DeviceAttrKind`."""
+
+
+@cache
+def _runtime(name: str) -> Any:
+    return tvm_ffi.get_global_func(f"runtime.{name}")
+
+
+def _shape(extents: Sequence[int]) -> Any:
+    return tvm_ffi.Shape(tuple(extents))
+
+
+def _load_support(kind: str) -> None:
+    load_runtime()
+    if tvm_ffi.get_global_func(f"device_api.{kind}", allow_missing=True) is None:
+        try:
+            ctypes.CDLL(str(runtime_library(f"_{kind}")))
+        except OSError as error:
+            raise BundleError(f"TVM's runtime for {kind} cannot be loaded: {error}. Install precast again.") from None
+
+
+def _check_macos() -> None:
+    """Before 15, Metal source cannot turn off the fast math that TVM's runtime asks for."""
+    release = platform.mac_ver()[0]
+    if release and int(release.partition(".")[0]) < 15:
+        raise BundleError(
+            f"A Metal bundle needs macOS 15 or later, and this is macOS {release}. Upgrade it, or rebuild the bundle "
+            "for the CPU with `precast compile BUNDLE --target macos-arm64`."
+        )
+
+
+class Device:
+    """Raises a `PrecastError` that names the remedy, unless the device can run the target's code."""
+
+    def __init__(self, target: Target, index: int) -> None:
+        self.kind, self.index = target.device, index
+        if self.kind == "cuda":
+            self.name = cuda.check_device(index, target.gpu_architectures)
+            cuda.load_runtime()
+        else:
+            _check_macos()
+            self.name = "Apple silicon"
+        _load_support(self.kind)
+        self.handle = tvm_ffi.device(self.kind, index)
+        if not self._attribute(_EXISTS):
+            raise SettingsError(f"There is no {self.kind} device {index}. Leave out --device, or choose another.")
+
+    def free_memory(self) -> int:
+        if self.kind == "metal":
+            # The GPU shares the machine's memory, up to a limit that macOS recommends.
+            return min(self._attribute(_TOTAL_MEMORY), available_memory())
+        try:
+            self.select()
+            return self._attribute(_FREE_MEMORY)
+        except RuntimeError as error:
+            raise self.refuse("cannot be opened", error) from None
+
+    def select(self) -> None:
+        """Make it the current device of this thread."""
+        tvm_ffi.get_global_func("__tvm_set_device")(self.handle.dlpack_device_type(), self.index)
+
+    def wait(self) -> None:
+        """Finish all queued work, and raise if any of it failed."""
+        _runtime("Device_StreamSync")(self.handle, 0)
+
+    def allocate(self, shape: Sequence[int], dtype: str) -> "DeviceArray":
+        try:
+            tensor = _runtime("TVMTensorAllocWithScope")(_shape(shape), tvm_ffi.dtype(dtype), self.handle, None)
+        except RuntimeError as error:
+            size = format_bytes(math.prod(shape) * np.dtype(dtype).itemsize)
+            raise self.refuse(f"has no room for another {size}", error) from None
+        return DeviceArray(self, tensor)
+
+    def upload(self, values: NDArray[Any]) -> "DeviceArray":
+        array = self.allocate(values.shape, values.dtype.name)
+        array.write(values)
+        # Metal stages each copy in a buffer of its own until the next wait.
+        self.wait()
+        return array
+
+    def record(self, launches: Callable[[], object]) -> cuda.Graph:
+        _runtime("Device_SetStream")(self.handle, self._recording_stream)
+        try:
+            return cuda.Graph(self._recording_stream, launches)
+        finally:
+            _runtime("Device_SetStream")(self.handle, 0)
+
+    def refuse(self, problem: str, error: Exception) -> BundleError:
+        detail = str(error).strip().rpartition("\n")[2]
+        return BundleError(
+            f"GPU {self.index} ({self.name}) {problem} ({detail}). Stop other programs that use it, "
+            "lower --kv-cache-tokens, or choose another with --device."
+        )
+
+    @cached_property
+    def _recording_stream(self) -> int:
+        return int(_runtime("Device_StreamCreate")(self.handle))
+
+    def _attribute(self, kind: int) -> int:
+        return int(_runtime("GetDeviceAttr")(self.handle.dlpack_device_type(), self.index, kind))
+
+
+class DeviceArray:
+    """An array on a device. A kernel takes only one that starts where its allocation does."""
+
+    def __init__(self, device: Device, tensor: Any, start: int = 0) -> None:
+        self.device, self.tensor, self.start = device, tensor, start
+        self.shape: tuple[int, ...] = tuple(tensor.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> "DeviceArray":
+        start, stop, _ = rows.indices(len(self))
+        return self.view((stop - start, *self.shape[1:]), start * math.prod(self.shape[1:]))
+
+    def view(self, shape: Sequence[int], start: int = 0) -> "DeviceArray":
+        """Share the elements from the flat index `start` on."""
+        dtype = self.tensor.dtype
+        tensor = _runtime("TVMTensorCreateView")(self.tensor, _shape(shape), dtype, start * dtype.itemsize)
+        return DeviceArray(self.device, tensor, self.start + start)
+
+    def write(self, values: "NDArray[Any] | DeviceArray") -> None:
+        """Queue a copy. The driver has taken a host array's bytes by the time this returns."""
+        source = values.tensor if isinstance(values, DeviceArray) else as_tensor(np.ascontiguousarray(values))
+        _runtime("TVMTensorCopyFromTo")(source, self.tensor)
+
+    def read(self) -> NDArray[Any]:
+        values = np.empty(self.shape, str(self.tensor.dtype))
+        _runtime("TVMTensorCopyFromTo")(self.tensor, as_tensor(values))
+        self.device.wait()
+        return values

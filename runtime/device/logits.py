@@ -1,0 +1,71 @@
+"""One position's logits as the engine uses them, whether they are in this machine's memory or on a GPU."""
+
+import math
+from array import array
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+
+from precast.runtime.device.program import Floats, HostProgram
+from precast.runtime.request import Logprob
+from precast.runtime.sampling.sampler import Sampler
+
+Reporter = Callable[[int, int | None], Logprob]
+"""Gives a token's logprob, with some number of the likeliest alternatives."""
+
+
+class Row(Protocol):
+    """Only ids within the vocabulary are ever ranked or picked."""
+
+    finite: bool
+    best: int
+
+    def reporter(self) -> Reporter:
+        """Ask before `pick`, which may overwrite the logits."""
+
+    def pick(self, sampler: Sampler, tokens: "array[int]") -> int: ...
+
+
+def row_of(program: Any, logits: Any, index: int, vocabulary: int, ranks: int = 1) -> Row:
+    """Take a row of what a program's `head` returned. At most `ranks` of its likeliest tokens will be asked for."""
+    if isinstance(logits, np.ndarray):
+        return _HostRow(program, logits[index], vocabulary)
+    row: Row = logits.row(index, vocabulary, ranks)
+    return row
+
+
+def as_array(logits: Any) -> Floats:
+    """Bring all that a program's `head` returned into this machine's memory."""
+    values: Floats = logits if isinstance(logits, np.ndarray) else logits.read()
+    return values
+
+
+class _HostRow:
+    __slots__ = ("_logits", "_program", "_vocabulary", "best", "finite")
+
+    def __init__(self, program: HostProgram, logits: Floats, vocabulary: int) -> None:
+        self._program, self._logits, self._vocabulary = program, logits, vocabulary
+        best = int(logits.argmax())
+        # Both searches stop at a NaN.
+        self.finite = -math.inf < logits.item(logits.argmin()) <= logits.item(best) < math.inf
+        self.best = best if best < vocabulary else int(logits[:vocabulary].argmax())
+
+    def reporter(self) -> Reporter:
+        logprobs, vocabulary = self._program.log_softmax(self._logits[None]), self._vocabulary
+
+        def report(token: int, alternatives: int | None) -> Logprob:
+            row, ranked = logprobs[0], logprobs
+            if not alternatives:
+                return Logprob(float(row[token]))
+            if len(row) > vocabulary:
+                ranked = logprobs.copy()
+                ranked[0, vocabulary:] = -np.inf
+            top = self._program.top_k(ranked, min(alternatives, vocabulary))[0]
+            return Logprob(float(row[token]), tuple(zip(top.tolist(), row[top].tolist(), strict=True)))
+
+        return report
+
+    def pick(self, sampler: Sampler, tokens: "array[int]") -> int:
+        logits = self._logits
+        return sampler.pick(logits[: self._vocabulary] if len(logits) > self._vocabulary else logits, self.best, tokens)

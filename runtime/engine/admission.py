@@ -1,0 +1,44 @@
+"""What a request must satisfy before any work is done for it. Checking needs no loaded model."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from precast.runtime.bundle.manifest import Manifest
+from precast.runtime.chat.tokenizer import Tokenizer
+from precast.runtime.errors import ContextLengthError, RequestError
+from precast.runtime.request import Request, check_range
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Admission:
+    context: int
+    vocabulary: int
+    top_logprobs: int
+
+    @classmethod
+    def of(cls, manifest: Manifest, tokenizer: Tokenizer, context: int) -> Self:
+        vocabulary = min(tokenizer.size, manifest.vocab_size)
+        return cls(context=context, vocabulary=vocabulary, top_logprobs=manifest.limits.top_k)
+
+    def check(self, request: Request) -> None:
+        """Raise `RequestError` for a request that cannot run."""
+        if not request.prompt:
+            raise RequestError("The prompt is empty. It needs at least one token.", "prompt")
+        if request.max_tokens is not None:
+            check_range("max_tokens", request.max_tokens, 0, 2**63 - 1)
+        if len(request.prompt) + max(len(request.generated), request.max_tokens != 0) > self.context:
+            raise ContextLengthError(len(request.prompt) + len(request.generated), self.context)
+        vocabulary = self.vocabulary
+        given = {"prompt": request.prompt, "generated": request.generated, "logit_bias": request.sampling.logit_bias}
+        for name, ids in given.items():
+            for token in ids:
+                if not (isinstance(token, int) and 0 <= token < vocabulary):
+                    raise RequestError(
+                        f"{name} holds {token!r:.40}, but this model's token ids run from 0 to {vocabulary - 1}.", name
+                    )
+        if request.logprobs is not None:
+            check_range("logprobs", request.logprobs, 0, self.top_logprobs)
+        check_range("seed", request.seed, -(2**63), 2**64 - 1)
+        check_range("choice", request.choice, 0, 2**63 - 1)
+        if not isinstance(request.cache_salt, str):
+            raise RequestError("cache_salt must be a string.", "cache_salt")

@@ -1,0 +1,206 @@
+"""Runs requests from any thread or event loop on one thread of its own."""
+
+import asyncio
+import atexit
+import functools
+import logging
+import queue
+import threading
+from collections.abc import AsyncGenerator, Callable, Generator
+from typing import TYPE_CHECKING
+
+from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.chat.tokenizer import Tokenizer
+from precast.runtime.constraint import Guide
+from precast.runtime.engine.admission import Admission
+from precast.runtime.engine.loading import load
+from precast.runtime.engine.sequence import Progress
+from precast.runtime.engine.step import Result, Worker
+from precast.runtime.errors import GenerationError
+from precast.runtime.host.resources import return_freed_memory
+from precast.runtime.request import EngineStats, Request, Sampling, TokenEvent
+from precast.runtime.settings import EngineSettings
+
+if TYPE_CHECKING:
+    from precast.runtime.sampling.grammar import Guides
+
+__all__ = ["Engine", "EngineSettings"]
+
+Deliver = Callable[[Result], None]
+
+_logger = logging.getLogger(__name__)
+
+
+class Engine:
+    def __init__(self, bundle: Bundle, settings: EngineSettings | None = None, memory: int | None = None) -> None:
+        """`memory` is the most bytes to plan for, weights included, where the machine is shared."""
+        bundle.require_decoder()
+        self.bundle = bundle
+        self.settings = settings or EngineSettings()
+        self.tokenizer = Tokenizer(bundle.tokenizer_json)
+        self.default_sampling = Sampling(**bundle.manifest.text.sampling_defaults)  # type: ignore[arg-type]
+        loaded = load(bundle, self.settings, self.tokenizer, memory)
+        return_freed_memory()
+        self.context = loaded.capacity.context
+        self.worker: Worker = loaded.worker
+        """For the engine's own thread. Others may only read its counts."""
+        self._loaded = loaded
+        self._admission = Admission.of(bundle.manifest, self.tokenizer, self.context)
+
+        self._lock = threading.Lock()
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._readers: dict[Progress, tuple[asyncio.AbstractEventLoop | None, Deliver]] = {}
+        self._stopped: str | None = None
+        self._thread = threading.Thread(target=self._serve, name="precast-engine", daemon=True)
+        self._thread.start()
+        # A kernel must not be running when the interpreter unmaps its weights.
+        atexit.register(self.close)
+
+    @property
+    def healthy(self) -> bool:
+        return self._stopped is None
+
+    def describe(self) -> list[str]:
+        """Say what was loaded and what was chosen, in a few lines."""
+        return list(self._loaded.description)
+
+    def stats(self) -> EngineStats:
+        worker, scheduler = self.worker, self.worker.scheduler
+        running = len(scheduler.running) if self.healthy else 0
+        return EngineStats(
+            waiting=max(0, len(self._readers) - running),
+            running=running,
+            pages=scheduler.pool.size,
+            pages_in_use=scheduler.pool.size - scheduler.pool.available,
+            pages_cached=scheduler.pool.idle,
+            prompt_tokens=scheduler.prompt_tokens,
+            cached_tokens=scheduler.cached_tokens,
+            generated_tokens=worker.generated_tokens,
+            preemptions=scheduler.preemptions,
+            drafted_tokens=worker.drafted_tokens,
+            accepted_tokens=worker.accepted_tokens,
+        )
+
+    def check(self, request: Request) -> None:
+        """Raise `RequestError` for a request that cannot run."""
+        self._admission.check(request)
+
+    async def generate(self, request: Request) -> AsyncGenerator[TokenEvent, None]:
+        """Yield a request's tokens. Closing the iterator, or cancelling its task, cancels the request.
+
+        The engine never waits for a reader. What one leaves unread is at most one context of events.
+        """
+        self.check(request)
+        guide = await asyncio.to_thread(self._guide, request) if request.constraint else None
+        results: asyncio.Queue[Result] = asyncio.Queue()
+        cancel = self._enqueue(request, guide, asyncio.get_running_loop(), results.put_nowait)
+        try:
+            while True:
+                event = _unwrap(await results.get())
+                yield event
+                if event.finish:
+                    return
+        finally:
+            cancel()
+
+    def generate_blocking(self, request: Request) -> Generator[TokenEvent, None, None]:
+        """Like `generate`, for a caller with no event loop."""
+        results: queue.SimpleQueue[Result] = queue.SimpleQueue()
+        cancel = self.submit(request, results.put)
+        try:
+            while True:
+                event = _unwrap(results.get())
+                yield event
+                if event.finish:
+                    return
+        finally:
+            cancel()
+
+    def submit(self, request: Request, deliver: Deliver) -> Callable[[], None]:
+        """Start a request, and return a function that cancels it. `deliver` runs on the engine's thread."""
+        self.check(request)
+        return self._enqueue(request, self._guide(request), None, deliver)
+
+    def close(self) -> None:
+        """Stop after the current step. Unfinished requests get an error."""
+        atexit.unregister(self.close)
+        self._commands.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    @functools.cached_property
+    def _guides(self) -> "Guides":
+        from precast.runtime.sampling.grammar import Guides
+
+        return Guides(self.bundle, self.tokenizer)
+
+    def _guide(self, request: Request) -> Guide | None:
+        return self._guides.start(request.constraint, request.generated) if request.constraint else None
+
+    def _enqueue(
+        self, request: Request, guide: Guide | None, loop: asyncio.AbstractEventLoop | None, deliver: Deliver
+    ) -> Callable[[], None]:
+        progress = Progress(request, self.context)
+        with self._lock:
+            if self._stopped is not None:
+                raise GenerationError(self._stopped)
+            self._readers[progress] = (loop, deliver)
+        self._commands.put(lambda: self.worker.add(progress, guide))
+        return lambda: self._cancel(progress)
+
+    def _cancel(self, progress: Progress) -> None:
+        # No lock: the garbage collector may close a generator on any thread, at any point.
+        if self._readers.pop(progress, None):
+            self._commands.put(lambda: self.worker.remove(progress))
+
+    def _serve(self) -> None:
+        reason = "The engine has been closed."
+        try:
+            while self._obey():
+                self._deliver(self.worker.step())
+        except BaseException as error:
+            _logger.exception("The engine has stopped.")
+            reason = f"The engine has stopped after an internal error, and must be restarted: {error!r}"
+        with self._lock:
+            self._stopped = reason
+        self._deliver([(progress, GenerationError(reason)) for progress in self._readers.copy()])
+
+    def _obey(self) -> bool:
+        """Take in arrivals and cancellations, sleeping while there is no work. Return False to stop."""
+        while not (self.worker.busy and self._commands.empty()):
+            command = self._commands.get()
+            if command is None:
+                return False
+            command()
+        return True
+
+    def _deliver(self, results: list[tuple[Progress, Result]]) -> None:
+        by_loop: dict[asyncio.AbstractEventLoop, list[tuple[Progress, Deliver, Result]]] = {}
+        for progress, result in results:
+            last = isinstance(result, GenerationError) or result.finish
+            reader = self._readers.pop(progress, None) if last else self._readers.get(progress)
+            if reader is None:
+                continue
+            loop, deliver = reader
+            if loop is None:
+                deliver(result)
+            else:
+                by_loop.setdefault(loop, []).append((progress, deliver, result))
+        for loop, deliveries in by_loop.items():
+            try:
+                loop.call_soon_threadsafe(_hand_over, deliveries)
+            except RuntimeError:
+                # The loop has been closed, with its readers still waiting.
+                for progress, _, _ in deliveries:
+                    self._cancel(progress)
+
+
+def _hand_over(deliveries: list[tuple[Progress, Deliver, Result]]) -> None:
+    for _, deliver, result in deliveries:
+        deliver(result)
+
+
+def _unwrap(result: Result) -> TokenEvent:
+    if isinstance(result, GenerationError):
+        raise result
+    return result

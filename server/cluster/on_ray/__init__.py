@@ -1,0 +1,1 @@
+"""The part of a cluster that needs Ray."""

@@ -1,0 +1,100 @@
+"""Ray Serve applications: replicas alone for `precast serve`, and with a front end for `serve deploy`."""
+
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import ray
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+
+from precast.runtime.errors import SettingsError
+from precast.runtime.host.resources import usable_cores
+from precast.runtime.settings import EngineSettings
+from precast.server.cluster.on_ray.front import FrontEnd
+from precast.server.cluster.on_ray.replica import Replica
+from precast.server.cluster.on_ray.router import Router
+from precast.server.cluster.plan import Plan, threads_each
+from precast.server.http.access import read_origins
+from precast.server.http.queue import GRACE_PERIOD, MAX_QUEUE
+from precast.server.startup import read_template
+
+Count = Annotated[int, msgspec.Meta(ge=1)]
+
+_SPARE_CALLS = 64
+"""Beyond a full queue, for reports and for the routes that generate nothing."""
+_HEALTH_CHECK_SECONDS = 2
+
+
+class Arguments(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+    """The flags of `precast serve` that have a meaning here."""
+
+    model: str
+    replicas: Count = 1
+    alias: str | None = None
+    chat_template: str | None = None
+    allow_origin: tuple[str, ...] = ()
+    allow_host: tuple[str, ...] | None = None
+    max_queue: Count = MAX_QUEUE
+    grace_period: Annotated[float, msgspec.Meta(ge=0)] = GRACE_PERIOD
+    threads: int | None = None
+    max_context: int | None = None
+    kv_cache_tokens: int | None = None
+    max_batch_tokens: int | None = None
+    cache_reuse: int = 0
+    speculation: bool = True
+    draft: str | None = None
+    mlock: bool = False
+
+
+def from_arguments(given: dict[str, Any]) -> serve.Application:
+    try:
+        # Not strict, because `serve run` gives every value as text.
+        arguments = msgspec.convert(given, Arguments, strict=False)
+    except msgspec.ValidationError as error:
+        known = ", ".join(Arguments.__struct_fields__)
+        raise SettingsError(f"The application's args are not valid: {error}. It takes {known}.") from None
+    chosen: dict[str, Any] = {field.name: getattr(arguments, field.name, None) for field in fields(EngineSettings)}
+    chosen["draft"] = arguments.draft and Path(arguments.draft)
+    if arguments.threads is None:
+        chosen["threads"] = threads_each(node_cores() if ray.is_initialized() else [usable_cores()], arguments.replicas)
+    plan = Plan.of(Path(arguments.model), EngineSettings(**chosen), arguments.alias)
+    front = serve.deployment(
+        serve.ingress()(FrontEnd),
+        name="FrontEnd",
+        ray_actor_options={"num_cpus": 0},
+        # More than the queue holds, so that it is the server's 429 that refuses, and no request waits in the proxy.
+        max_ongoing_requests=2 * arguments.max_queue + _SPARE_CALLS,
+        graceful_shutdown_timeout_s=arguments.grace_period,
+        logging_config={"enable_access_log": False},
+    )
+    return front.bind(
+        plan,
+        replicas(plan, arguments.replicas, arguments.max_queue, arguments.grace_period),
+        read_template(Path(arguments.chat_template)) if arguments.chat_template else None,
+        arguments.max_queue,
+        read_origins(arguments.allow_origin),
+        None if arguments.allow_host is None else tuple(name.lower() for name in arguments.allow_host),
+    )
+
+
+def replicas(plan: Plan, count: int, max_queue: int, grace_period: float) -> serve.Application:
+    deployment = serve.deployment(
+        Replica,
+        name="Replica",
+        num_replicas=count,
+        ray_actor_options={"num_cpus": plan.settings.threads, "num_gpus": int(plan.needs_gpu)},
+        # The engine's scheduler does the queueing. Ray's default of 5 would cap its batch.
+        max_ongoing_requests=max_queue + _SPARE_CALLS,
+        request_router_config=RequestRouterConfig(request_router_class=Router),
+        health_check_period_s=_HEALTH_CHECK_SECONDS,
+        graceful_shutdown_timeout_s=grace_period,
+        graceful_shutdown_wait_loop_s=0.5,
+        logging_config={"enable_access_log": False},
+    )
+    return deployment.bind(plan)
+
+
+def node_cores() -> list[int]:
+    return [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]

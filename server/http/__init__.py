@@ -1,0 +1,1 @@
+"""Connections and the life of one HTTP request, whatever its protocol."""

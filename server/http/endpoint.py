@@ -1,0 +1,216 @@
+"""One POST from its first byte to its last: admitted, read, planned, generated and written."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from precast.runtime.request import TokenEvent
+from precast.server import limits
+from precast.server.answers import Answer
+from precast.server.backend import Backend
+from precast.server.errors import ApiError, json_response
+from precast.server.http.queue import Ticket, Traffic
+from precast.server.jobs import Planner
+from precast.server.metrics import ERROR_KEY, REPLY_KEY
+from precast.server.protocols.fields import Document
+from precast.server.protocols.replies import Reply
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """A result that takes work other than generating. It is cancelled if its client hangs up."""
+
+    finish: Callable[[], Awaitable[Document]]
+
+
+Translate = Callable[[bytes, Planner], Reply | Deferred | Document]
+"""Reads a body, and returns what is left to do or the finished result."""
+
+Tokens = AsyncGenerator[tuple[Answer, TokenEvent], None]
+
+HUNG_UP = 499
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    # Or nginx would hold the events back.
+    (b"x-accel-buffering", b"no"),
+]
+
+
+@dataclass(frozen=True)
+class Service:
+    """What all requests share."""
+
+    backend: Backend
+    planner: Planner
+    traffic: Traffic
+    workers: ThreadPoolExecutor
+
+    def require_health(self) -> None:
+        if not self.backend.healthy:
+            raise ApiError(503, "The engine has stopped, and the server must be restarted.", code="engine_stopped")
+
+
+class Endpoint:
+    def __init__(self, service: Service, translate: Translate) -> None:
+        self._service = service
+        self._translate = translate
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await _Exchange(self._service, scope, receive, send).run(self._translate)
+
+
+class _Exchange:
+    def __init__(self, service: Service, scope: Scope, receive: Receive, send: Send) -> None:
+        self._service = service
+        self._scope = scope
+        self._receive = receive
+        self._send = send
+        self._streaming: Reply | None = None
+        self._writing_since: float | None = None
+
+    async def run(self, translate: Translate) -> None:
+        try:
+            async with self._service.traffic.admit() as ticket:
+                body = await self._read_body()
+                watcher = asyncio.create_task(self._watch(ticket))
+                try:
+                    response = await self._answer(translate, body, ticket)
+                finally:
+                    watcher.cancel()
+        except Exception as error:
+            await self._fail(ApiError.of(error))
+        else:
+            if response is not None:
+                await response(self._scope, self._receive, self._send)
+
+    async def _read_body(self) -> bytes:
+        too_large = ApiError(413, f"The body is past the limit of {limits.BODY_BYTES:,} bytes.")
+        declared = Headers(scope=self._scope).get("content-length", "")
+        if declared.isdecimal() and int(declared) > limits.BODY_BYTES:
+            raise too_large
+        body = bytearray()
+        try:
+            async with asyncio.timeout(limits.STALL_SECONDS):
+                while True:
+                    message = await self._receive()
+                    if message["type"] == "http.disconnect":
+                        raise ApiError(HUNG_UP, "The client hung up.")
+                    body += message.get("body", b"")
+                    if len(body) > limits.BODY_BYTES:
+                        raise too_large
+                    if not message.get("more_body"):
+                        return bytes(body)
+        except TimeoutError:
+            message_text = f"The body did not arrive within {limits.STALL_SECONDS:g} seconds."
+            raise ApiError(408, message_text, headers={"Connection": "close"}) from None
+
+    async def _watch(self, ticket: Ticket) -> None:
+        """Interrupt the request once its client has gone, or has long stopped reading."""
+        while self._writing_since is None or time.monotonic() - self._writing_since < limits.STALL_SECONDS:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(limits.STALL_SECONDS / 4):
+                    if (await self._receive())["type"] == "http.disconnect":
+                        break
+        ticket.interrupt(ApiError(HUNG_UP, "The client hung up, or stopped reading."))
+
+    async def _answer(self, translate: Translate, body: bytes, ticket: Ticket) -> Response | None:
+        """Return the response, or None once it has been streamed."""
+        service, loop = self._service, asyncio.get_running_loop()
+        reply = await loop.run_in_executor(service.workers, self._plan, translate, body)
+        if isinstance(reply, Response):
+            return reply
+        if isinstance(reply, Deferred):
+            return await loop.run_in_executor(service.workers, json_response, await reply.finish())
+        service.require_health()
+        service.traffic.reserve(ticket, len(reply.answers))
+        self._scope[REPLY_KEY] = reply
+        read = _read_one if len(reply.answers) == 1 else _read_many
+        async with aclosing(read(service.backend, reply.answers)) as tokens:
+            async for answer, token in tokens:
+                deltas = reply.read(answer, token)
+                if not reply.stream:
+                    continue
+                # Only with the first token is it known that the request was accepted, and so what its status is.
+                if self._streaming is None:
+                    self._streaming = reply
+                    await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+                    await self._write(reply.opening() + reply.update(answer, deltas))
+                elif events := reply.update(answer, deltas):
+                    await self._write(events)
+        if not reply.stream:
+            return await loop.run_in_executor(service.workers, lambda: json_response(reply.whole()))
+        await self._write(reply.closing(), more=False)
+        return None
+
+    def _plan(self, translate: Translate, body: bytes) -> Reply | Deferred | Response:
+        reply = translate(body, self._service.planner)
+        if isinstance(reply, Deferred):
+            return reply
+        if not isinstance(reply, Reply):
+            return json_response(reply)
+        for answer in reply.answers:
+            if answer.request.choice == 0:
+                self._service.backend.check(answer.request)
+        return reply
+
+    async def _write(self, events: bytes, more: bool = True) -> None:
+        self._writing_since = time.monotonic()
+        await self._send({"type": "http.response.body", "body": events, "more_body": more})
+        self._writing_since = None
+
+    async def _fail(self, error: ApiError) -> None:
+        self._scope[ERROR_KEY] = error
+        # A client that has stopped reading cannot be told.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(1):
+                if self._streaming is None:
+                    await error.response(self._scope)(self._scope, self._receive, self._send)
+                else:
+                    await self._write(self._streaming.failure(error), more=False)
+
+
+async def _read_one(backend: Backend, answers: Sequence[Answer]) -> Tokens:
+    """Yield an answer's tokens until it finishes, which a stop string may make it do before the engine."""
+    (answer,) = answers
+    async with aclosing(backend.generate(answer.request)) as events:
+        async for event in events:
+            yield answer, event
+            if answer.finish:
+                return
+
+
+async def _read_many(backend: Backend, answers: Sequence[Answer]) -> Tokens:
+    """Do the same for several answers, in the order in which their tokens arrive."""
+    queue: asyncio.Queue[tuple[Answer, TokenEvent | Exception]] = asyncio.Queue(len(answers))
+
+    async def forward(answer: Answer) -> None:
+        try:
+            async with aclosing(backend.generate(answer.request)) as events:
+                async for event in events:
+                    await queue.put((answer, event))
+        except Exception as error:
+            await queue.put((answer, error))
+
+    unfinished = {answer: asyncio.create_task(forward(answer)) for answer in answers}
+    try:
+        while unfinished:
+            answer, event = await queue.get()
+            if answer not in unfinished:
+                continue
+            if isinstance(event, Exception):
+                raise event
+            yield answer, event
+            if answer.finish:
+                unfinished.pop(answer).cancel()
+    finally:
+        for task in unfinished.values():
+            task.cancel()

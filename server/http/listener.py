@@ -1,0 +1,100 @@
+"""Listens on a socket, and runs the application there until a signal says to stop."""
+
+import asyncio
+import errno
+import socket
+from collections.abc import Callable
+from types import FrameType
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from precast.runtime.errors import PrecastError
+from precast.server.errors import logger
+from precast.server.http.queue import Traffic
+
+_BACKLOG = 2048
+# Longer than clients and proxies keep an idle connection, so that they never send on one that is being closed.
+_KEEP_ALIVE_SECONDS = 120
+_LAST_WORDS_SECONDS = 2
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Take an address. Connections wait there until `serve` is called."""
+    try:
+        # asyncio turns off Nagle's algorithm only where the socket names its protocol.
+        addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
+    except (OSError, UnicodeError):
+        raise PrecastError(f"The host {host!r} is unknown. Give --host an address of this machine.") from None
+    family, kind, protocol, _, address = min(addresses, key=lambda found: found[0] != socket.AF_INET)
+    listener = socket.socket(family, kind, protocol)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        listener.listen(_BACKLOG)
+    except OSError as error:
+        listener.close()
+        if error.errno == errno.EADDRINUSE:
+            raise PrecastError(f"Port {port} on {host} is in use. Stop what uses it, or pick another --port.") from None
+        raise PrecastError(
+            f"Cannot listen on {host}, port {port}: {error.strerror}. Pick another --host or --port."
+        ) from None
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class _Server(uvicorn.Server):
+    """The first signal stops admitting requests. The end of the grace period, or a second, ends those that remain."""
+
+    def __init__(self, app: ASGIApp, traffic: Traffic, grace_period: float, on_ready: Callable[[], None]) -> None:
+        config = uvicorn.Config(
+            app,
+            # Named, or installing Ray would swap in uvloop and httptools, which come with it.
+            loop="asyncio",
+            http="h11",
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        super().__init__(config)
+        self._traffic = traffic
+        self._grace_period = grace_period
+        self._on_ready = on_ready
+        self._impatient = False
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._on_ready()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._impatient = self.should_exit
+        self.should_exit = self._traffic.draining = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self.server_state.tasks:
+            logger.info("Stopping. Requests have %g s to finish; signal again to end them now.", self._grace_period)
+        closing = asyncio.create_task(super().shutdown(sockets))
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + self._grace_period
+        while not (closing.done() or self._impatient or clock() >= deadline):
+            await asyncio.wait([closing], timeout=0.05)
+        self._traffic.end_all()
+        await asyncio.wait([closing], timeout=_LAST_WORDS_SECONDS)
+        closing.cancel()
+
+
+def serve(
+    app: ASGIApp, listener: socket.socket, traffic: Traffic, grace_period: float, on_ready: Callable[[], None]
+) -> None:
+    """Run until a signal has come and the requests have ended. `on_ready` is called once signals are handled."""
+    _Server(app, traffic, grace_period, on_ready).run([listener])

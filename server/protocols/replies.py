@@ -1,0 +1,115 @@
+"""What a protocol has to supply to answer a request."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from precast.runtime.chat.tokenizer import Tokenizer
+from precast.runtime.request import Logprob, TokenEvent
+from precast.server.answers import Answer, Delta
+from precast.server.backend import Model
+from precast.server.errors import ApiError
+from precast.server.jobs import Job
+from precast.server.protocols.fields import Document
+
+_encode = msgspec.json.Encoder().encode
+
+
+def data_event(document: Any) -> bytes:
+    return b"data: %b\n\n" % _encode(document)
+
+
+def named_event(document: Document) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (document["type"].encode(), _encode(document))
+
+
+def token_name(tokenizer: Tokenizer, token: int) -> str:
+    """Name a token so that no two are alike, even those that hold part of a character."""
+    data = tokenizer.token_bytes(token)
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def logprob_entries(tokenizer: Tokenizer, logprobs: Sequence[tuple[int, Logprob]]) -> list[Document]:
+    """Return logprobs as chat completions and the Responses API list them."""
+
+    def entry(token: int, value: float) -> Document:
+        return {"token": token_name(tokenizer, token), "logprob": value, "bytes": list(tokenizer.token_bytes(token))}
+
+    return [
+        {**entry(token, logprob.value), "top_logprobs": [entry(*pair) for pair in logprob.top]}
+        for token, logprob in logprobs
+    ]
+
+
+class Reply(ABC):
+    """The answers to one HTTP request. A subclass spells them, whole or as server-sent events."""
+
+    def __init__(self, job: Job, model: Model, stream: bool) -> None:
+        self.model = model
+        self.stream = stream
+        self.answers = [Answer(index, request, job, model.tokenizer) for index, request in enumerate(job.requests)]
+        self.created = int(time.time())
+        self.started_at = self.first_token_at = self.last_token_at = time.perf_counter()
+
+    def read(self, answer: Answer, event: TokenEvent) -> list[Delta]:
+        self.last_token_at = time.perf_counter()
+        if self.first_token_at == self.started_at:
+            self.first_token_at = self.last_token_at
+        return answer.read(event)
+
+    @abstractmethod
+    def whole(self) -> Document: ...
+
+    def opening(self) -> bytes:
+        """Return the events that come before any delta. The first token has arrived by now."""
+        return b""
+
+    @abstractmethod
+    def update(self, answer: Answer, deltas: Sequence[Delta]) -> bytes:
+        """Return the events for one token, which was the answer's last if that has finished."""
+
+    @abstractmethod
+    def closing(self) -> bytes: ...
+
+    @abstractmethod
+    def failure(self, error: ApiError) -> bytes: ...
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(answer.request.prompt) for answer in self.answers if answer.request.choice == 0)
+
+    @property
+    def cached_tokens(self) -> int:
+        # A prompt's other choices find what its first has just computed, which is no saving to report.
+        choices = self.answers[-1].request.choice + 1
+        counts = [answer.cached_tokens for answer in self.answers]
+        return sum(min(counts[start : start + choices]) for start in range(0, len(counts), choices))
+
+    @property
+    def output_tokens(self) -> int:
+        return sum(answer.tokens for answer in self.answers)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return sum(answer.reasoning_tokens for answer in self.answers)
+
+    def timings(self) -> dict[str, float]:
+        """Return llama-server's figures. The first token's time belongs to the prompt, time in the queue included."""
+        timings: dict[str, float] = {"cache_n": self.cached_tokens}
+        computed, generated = self.prompt_tokens - self.cached_tokens, self.output_tokens
+        for name, count, timed, seconds in (
+            ("prompt", computed, computed, self.first_token_at - self.started_at),
+            ("predicted", generated, generated - 1, self.last_token_at - self.first_token_at),
+        ):
+            measured = timed > 0 and seconds > 0
+            timings[f"{name}_n"] = count
+            timings[f"{name}_ms"] = round(1000 * seconds, 3)
+            timings[f"{name}_per_token_ms"] = round(1000 * seconds / timed, 3) if measured else 0.0
+            timings[f"{name}_per_second"] = round(timed / seconds, 3) if measured else 0.0
+        return timings

@@ -1,0 +1,108 @@
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from precast.compiler import compile
+from precast.runtime import BundleError, ContextLengthError, GenerationError, Model, RequestError, SettingsError
+from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.bundle.files import Contents
+from precast.runtime.engine.embedder import Embedder
+from support.commands import PRECAST, output_of, refusal
+from support.encoders import EXPORTS, Reference, export_bundle, token_ids
+
+TEXTS = ["a", "the quick brown fox", "", "jumps over the lazy dog and then sleeps for the rest of the afternoon"]
+
+
+@pytest.fixture(scope="module")
+def bundle():
+    return export_bundle("xlm-roberta")
+
+
+@pytest.mark.parametrize("quant", [None, "q8"])
+def test_vector_has_the_same_bits_in_any_company_and_on_any_threads(quant):
+    bundle = export_bundle("xlm-roberta", quant)
+    alone = np.array([Model(bundle, threads=1).embed(text) for text in TEXTS])
+    reference = Reference(EXPORTS / "xlm-roberta.onnx")
+    assert min(vector @ reference.vector(token_ids(text)) for vector, text in zip(alone, TEXTS, strict=True)) > 0.999
+    for threads in (2, 5):
+        model = Model(bundle, threads=threads)
+        with ThreadPoolExecutor(4) as callers:
+            for found in callers.map(model.embed, [TEXTS[::-1] * 2] * 4):
+                assert found.tobytes() == alone[::-1].tobytes() * 2
+
+
+def test_shapes_of_inputs_and_results(bundle):
+    model = Model(bundle)
+    one = model.embed("a cat")
+    assert (one.shape, one.dtype) == ((36,), np.float32)
+    assert model.encode("a cat") == token_ids("a cat")
+    assert model.embed(np.array(token_ids("a cat"))).tobytes() == one.tobytes()
+    assert model.embed(["a cat", token_ids("a cat")]).tobytes() == one.tobytes() * 2
+    assert model.embed([]).shape == (0, 36)
+    for bad, named in (([None], "neither a text"), ([[2, 1.5, 3]], "1.5"), ([[2, -1, 3]], "-1"), ([[]], "empty")):
+        with pytest.raises(RequestError, match=named):
+            model.embed(bad)
+    model.close()
+    with pytest.raises(GenerationError, match="closed"):
+        model.embed("a")
+
+
+def test_settings(bundle):
+    with pytest.raises(ContextLengthError, match="has 9 tokens, but the context holds 8"):
+        Model(bundle, max_context=8).embed("a" * 7)
+    with pytest.raises(SettingsError, match="context of 70"):
+        Model(bundle, max_context=71)
+    with pytest.raises(SettingsError, match="--kv-cache-tokens"):
+        Model(bundle, kv_cache_tokens=64)
+
+
+def test_each_kind_of_model_refuses_the_others_work(bundle, tiny_bundle):
+    model = Model(bundle)
+    for call in (lambda: model.generate("a"), lambda: model.chat([]), lambda: Model(tiny_bundle(), draft=bundle)):
+        with pytest.raises(RequestError, match=r"Model\.embed"):
+            call()
+    with Model(tiny_bundle()) as decoder, pytest.raises(RequestError, match="gives no embeddings"):
+        decoder.embed("a")
+
+
+@pytest.mark.parametrize("command", ["run", "bench", "compare"])
+def test_command_that_generates_says_what_to_use(bundle, command):
+    assert "/v1/embeddings" in refusal(*PRECAST, command, *[bundle] * (1 + (command == "compare")))
+
+
+def test_pack_inspect_and_check(bundle, tmp_path):
+    packed = tmp_path / "encoder.precast"
+    output_of(*PRECAST, "pack", bundle, "-o", packed)
+    assert "36 dimensions, mean pooling, unit length" in output_of(*PRECAST, "inspect", packed)
+    assert "to the bit" in output_of(*PRECAST, "check", packed)
+
+
+def edit_manifest(bundle, folder, edit):
+    shutil.copytree(bundle, folder)
+    manifest = json.loads((folder / "manifest.json").read_text())
+    edit(manifest)
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    return folder
+
+
+def test_bundle_of_the_first_format_is_rebuilt_from_itself(tmp_path):
+    """The fixture is the packed bundle of xlm-roberta.onnx as that format's compiler wrote it. Never make it again."""
+    old = shutil.copyfile(EXPORTS / "format-1.precast", tmp_path / "old.precast")
+    recorded = Contents(old).manifest.probe
+    found = Embedder(Bundle.open(compile(old, old, target="native"))).embed(recorded.tokens)
+    np.testing.assert_allclose(found, recorded.logprobs, atol=1e-6)
+    np.testing.assert_allclose(found, Reference(EXPORTS / "xlm-roberta.onnx").vector(recorded.tokens), atol=3e-6)
+
+
+def test_damage_is_found(bundle, tmp_path):
+    wrong = edit_manifest(bundle, tmp_path / "wrong", lambda manifest: manifest["probe"]["logprobs"].reverse())
+    with pytest.raises(BundleError, match="Do not serve it here"):
+        Embedder(Bundle.open(wrong)).replay()
+    with pytest.raises(BundleError, match=r"encoder\.json"):
+        Model(edit_manifest(bundle, tmp_path / "unlisted", lambda manifest: manifest["files"].pop("encoder.json")))
+    (wrong / "encoder.json").write_text((wrong / "encoder.json").read_text().replace("true", "null"))
+    with pytest.raises(BundleError, match=r"SHA-256 of encoder\.json"):
+        Model(wrong)

@@ -1,0 +1,62 @@
+import pytest
+
+from precast.runtime.engine.sequence import Batch, Chunk, Progress
+from precast.runtime.engine.speculation import PromptLookup
+from precast.runtime.request import Sampling
+from support.fake_model import bits, fake_worker, request_for, run_together, tokens_from
+
+
+def look_up(prompt, answer):
+    """Return the steps that an answer takes with prompt lookup, and the guesses that were wasted."""
+    lookup, progress = PromptLookup(step_tokens=512), Progress(request_for(prompt), 10_000)
+    progress.samples, rest = True, list(answer)
+    steps = wasted = 0
+    while rest:
+        chunk = Chunk(progress, len(progress.tokens) - 1, len(progress.tokens))
+        lookup.propose(Batch([chunk]), lambda chunk, count: min(count, len(rest) - 1))
+        right = next((at for at, guess in enumerate(chunk.draft) if guess != rest[at]), len(chunk.draft))
+        progress.tokens.extend(rest[: right + 1])
+        del rest[: right + 1]
+        steps, wasted = steps + 1, wasted + len(chunk.draft) - right
+    return steps, wasted
+
+
+def test_an_edited_copy_of_the_prompt_takes_few_steps():
+    prompt = tokens_from(0, 400, vocabulary=10_000)
+    steps, _ = look_up(prompt, (*prompt[:150], 1, 2, *prompt[153:]))
+    assert steps < 400 / 4
+
+
+def test_lookup_backs_off_where_matches_lead_nowhere():
+    # With so few tokens, the last three have nearly always come before, and tell nothing.
+    _, wasted = look_up(tokens_from(0, 400, vocabulary=6), tokens_from(1, 1000, vocabulary=6))
+    assert wasted < 30
+
+
+def test_lookup_takes_up_again_after_backing_off():
+    passage, noise = tokens_from(2, 300, vocabulary=10_000), tokens_from(1, 500, vocabulary=6)
+    assert look_up(passage, noise + passage)[0] - look_up(passage, noise)[0] < 300 / 3
+
+
+@pytest.mark.parametrize("drafter", ["lookup", "model"])
+@pytest.mark.parametrize("temperature", [0, 0.2])
+def test_speculation_gives_the_same_bits_in_fewer_steps(drafter, temperature):
+    request = request_for(tokens_from(0, 20), sampling=Sampling(temperature=temperature), max_tokens=200)
+    worker = fake_worker(drafter=drafter)
+    assert bits(run_together(worker, [request])[0]) == bits(run_together(fake_worker(), [request])[0])
+    assert len(worker.executor.program.steps) == 200 - worker.accepted_tokens < 170
+
+
+@pytest.mark.parametrize("drafter", ["lookup", "model"])
+def test_a_busy_step_carries_no_guesses(drafter):
+    worker = fake_worker(pages=200, drafter=drafter)
+    run_together(worker, [request_for([seed], max_tokens=60) for seed in range(16)])
+    assert worker.drafted_tokens == 0
+
+
+def test_the_draft_model_keeps_its_cache_whole():
+    worker = fake_worker(drafter="model")
+    draft = worker._drafter._executor.program
+    draft.noise = worker.executor.program.noise
+    run_together(worker, [request_for(tokens_from(0, 20), max_tokens=200)])
+    assert worker.accepted_tokens == worker.drafted_tokens > 150
