@@ -60,8 +60,9 @@ class Signature:
         count = kv_lengths.ty.shape[0]
         step = Step(*sequences, self._paged_groups(layouts, positions.ty.shape[0], count))
         if layout := state_layout(model):
-            pool = self.tensor("states", (self.size("state_slots"), layout.slot_bytes), "uint8")
-            state_in, state_out = self.tensor("state_in", (count,)), self.tensor("state_out", (count,))
+            group = len(layouts)
+            pool = self.tensor(f"pool{group}", (self.size("state_slots"), layout.slot_bytes), "uint8")
+            state_in, state_out = self.tensor(f"state_in{group}", (count,)), self.tensor(f"state_out{group}", (count,))
             step.state = StateSlots(layout, pool, query_starts, state_in, state_out)
         return step
 
