@@ -84,8 +84,8 @@ def build(output: Path, target: str) -> Path:
     }
     scripts = "".join(f"{name} = {function}\n" for name, function in project["scripts"].items())
     files |= {
-        **{f"precast/runtime/device/lib/{name}": library for name, library in libraries.items()},
-        "precast/runtime/device/lib/VERSION": f"{tvm_version}\n".encode(),
+        **{f"precast/runtime/host/lib/{name}": library for name, library in libraries.items()},
+        "precast/runtime/host/lib/VERSION": f"{tvm_version}\n".encode(),
         f"{info}/licenses/LICENSE": (ROOT / "LICENSE").read_bytes(),
         f"{info}/licenses/LICENSE.apache-tvm": tvm_license,
         f"{info}/METADATA": metadata(project).encode(),

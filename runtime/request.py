@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from precast.runtime.constraint import Constraint
 from precast.runtime.errors import RequestError
 
 _LARGEST_COUNT = 2**31 - 1
@@ -74,6 +73,27 @@ class Sampling:
                 f"of 1 to {_LONGEST_BREAKER} characters.",
                 "dry_sequence_breakers",
             )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Reasoning:
+    """The free text, between two markers, with which an answer may begin."""
+
+    opening: str
+    closing: str
+    opened: bool = False
+    """Whether the prompt has already written the opening."""
+    budget: int | None = None
+    """The closing is forced after this many tokens."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Constraint:
+    """Limits on which tokens an answer may hold. `sampling/grammar.py` enforces them."""
+
+    grammar: str | None = None
+    """In llguidance's Lark syntax. It binds what follows the reasoning."""
+    reasoning: Reasoning | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.chat.tokenizer import Tokenizer
-from precast.runtime.constraint import Guide
 from precast.runtime.engine.admission import Admission
 from precast.runtime.engine.loading import load
 from precast.runtime.engine.sequence import Progress
@@ -19,6 +18,7 @@ from precast.runtime.engine.step import Result, Worker
 from precast.runtime.errors import GenerationError
 from precast.runtime.host.resources import return_freed_memory
 from precast.runtime.request import EngineStats, Request, Sampling, TokenEvent
+from precast.runtime.sampling.sampler import Guide
 from precast.runtime.settings import EngineSettings
 
 if TYPE_CHECKING:

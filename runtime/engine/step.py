@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from precast.runtime.constraint import Guide
 from precast.runtime.device.logits import row_of
 from precast.runtime.engine.executor import Executor
 from precast.runtime.engine.pacing import Pacer
@@ -14,7 +13,7 @@ from precast.runtime.engine.sequence import Batch, Chunk, Progress
 from precast.runtime.engine.speculation import Drafter
 from precast.runtime.errors import GenerationError, PrecastError
 from precast.runtime.request import Finish, Logprob, TokenEvent
-from precast.runtime.sampling.sampler import Sampler
+from precast.runtime.sampling.sampler import Guide, Sampler
 
 Result = TokenEvent | GenerationError
 

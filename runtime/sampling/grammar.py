@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.chat.reasoning import ReasoningSplitter
 from precast.runtime.chat.tokenizer import Detokenizer, Tokenizer
-from precast.runtime.constraint import Constraint, Guide, Reasoning
 from precast.runtime.errors import GenerationError, RequestError
+from precast.runtime.request import Constraint, Reasoning
+from precast.runtime.sampling.sampler import Guide
 
 Mask = NDArray[np.bool_]
 

@@ -9,11 +9,11 @@ import struct
 from array import array
 from collections.abc import Callable
 from hashlib import blake2b
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from precast.runtime.constraint import Guide
 from precast.runtime.device.program import Floats
 from precast.runtime.errors import GenerationError
 from precast.runtime.request import Request, Sampling
@@ -36,6 +36,16 @@ def random_bits(seed: int, choice: int, position: int, draw: int) -> int:
     """Return 64 random bits. There is no state, so a request can resume anywhere."""
     counter = struct.pack("<4Q", seed % 2**64, choice, position, draw)
     return int.from_bytes(blake2b(counter, digest_size=8).digest(), "little")
+
+
+class Guide(Protocol):
+    """The state of a `Constraint` part-way through one answer."""
+
+    def allowed(self) -> NDArray[np.bool_] | None:
+        """Return a flag for each token of the tokenizer, or None where any may come next."""
+
+    def advance(self, token: int) -> None:
+        """Take note of the token that was picked."""
 
 
 class Sampler:

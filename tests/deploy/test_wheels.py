@@ -43,7 +43,7 @@ def test_runtime_installs_in_under_160_mb_with_no_compiler(edge):
     files = [file for file in edge.rglob("*") if not file.is_symlink()]
     assert sum(file.stat().st_blocks * 512 for file in files) < 160e6
     assert not any(file.match("site-packages/tvm") or file.match("precast/compiler") for file in files)
-    assert any(file.match("precast/runtime/device/lib/libtvm_runtime_*") for file in files), "TVM's runtime for GPUs"
+    assert any(file.match("precast/runtime/host/lib/libtvm_runtime_*") for file in files), "TVM's runtime for GPUs"
 
 
 def test_runtime_runs_a_packed_bundle_with_an_empty_path(edge, packed, tiny_bundle):

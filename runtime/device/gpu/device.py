@@ -12,10 +12,11 @@ import tvm_ffi
 from numpy.typing import NDArray
 
 from precast.runtime.bundle.manifest import Target
-from precast.runtime.device.cpu import as_tensor, load_runtime, runtime_library
 from precast.runtime.device.gpu import cuda
+from precast.runtime.device.library import as_tensor
 from precast.runtime.errors import BundleError, SettingsError
 from precast.runtime.host.resources import available_memory, format_bytes
+from precast.runtime.host.tvm_runtime import load_runtime, runtime_library
 
 _EXISTS, _TOTAL_MEMORY, _FREE_MEMORY = 0, 14, 15
 """Of TVM's `DeviceAttrKind`."""

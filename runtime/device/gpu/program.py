@@ -11,10 +11,10 @@ import numpy as np
 import tvm_ffi
 
 from precast.runtime.bundle.bundle import Bundle
-from precast.runtime.device.cpu import NativeLibrary
 from precast.runtime.device.gpu.cuda import Graph
 from precast.runtime.device.gpu.device import Device, DeviceArray
 from precast.runtime.device.gpu.logits import DeviceLogits
+from precast.runtime.device.library import NativeLibrary
 from precast.runtime.device.program import Floats, Ints
 
 GRAPH_TOKENS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)

@@ -1,0 +1,106 @@
+"""Loading a compiled library, and calling its functions on its own threads."""
+
+import ctypes
+import time
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+from numpy.typing import NDArray
+
+from precast.runtime.errors import BundleError
+from precast.runtime.host.tvm_runtime import load_runtime
+
+_CPU, _POOLED_ALLOCATOR = 1, 2
+
+
+def as_tensor(array: NDArray[Any]) -> Any:
+    """Share an array's memory. Only the versioned DLPack protocol exports a read-only one."""
+    return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)))
+
+
+def _argument(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return as_tensor(np.ascontiguousarray(value))
+    return [as_tensor(array) for array in value] if isinstance(value, list) else value
+
+
+class NativeLibrary:
+    """A loaded library, and the threads that run its kernels."""
+
+    def __init__(self, path: Path, threads: int, gpu: Any = None) -> None:
+        self._devices = [(_CPU, 0)] if gpu is None else [(gpu.dlpack_device_type(), gpu.index), (_CPU, 0)]
+        try:
+            load_runtime()
+            self._symbols = symbols = ctypes.PyDLL(str(path))
+            # `load_module` goes by a suffix, which a library that is loaded from memory lacks.
+            self._module = tvm_ffi.get_global_func("ffi.Module.load_from_file.so")(str(path), "so")
+            tvm_ffi.get_global_func("ffi.ModuleGlobalsAdd")(self._module)
+        except (OSError, RuntimeError) as error:
+            raise BundleError(f"The compiled library cannot be loaded: {error}. Compile the bundle again.") from None
+        symbols.precast_open_pool.restype = ctypes.c_void_p
+        self._pool = ctypes.c_void_p(symbols.precast_open_pool(threads))
+        self._use_pool = symbols.precast_use_pool
+        self._machine: Any = None
+        # Not at exit, when a daemon thread may still be inside a kernel.
+        weakref.finalize(self, symbols.precast_close_pool, self._pool).atexit = False
+
+    @property
+    def machine(self) -> Any:
+        """The Relax virtual machine, which runs whole functions."""
+        if self._machine is None:
+            self._machine = self._module["vm_load_executable"]()
+            self._machine["vm_initialization"](*(part for each in self._devices for part in (*each, _POOLED_ALLOCATOR)))
+        return self._machine
+
+    def function(self, name: str) -> Callable[..., Any]:
+        return self._on_own_threads(self.machine[name])
+
+    def kernel(self, name: str) -> Callable[..., Any]:
+        return self._on_own_threads(self._module.get_function(name, query_imports=True))
+
+    def read_bandwidth(self, data: NDArray[np.uint8]) -> float:
+        """Return the most bytes a second at which the threads read `data`, in a few tries."""
+        scan = self.kernel("read_memory")
+        lines = data.reshape(-1, 1 << 16)
+        sums, seconds = np.empty((len(lines), 16), np.int32), []
+        for _ in range(8):
+            start = time.perf_counter()
+            scan(lines, sums)
+            seconds.append(time.perf_counter() - start)
+        return data.nbytes / min(seconds)
+
+    @contextmanager
+    def profile(self, wait: Callable[[], None] = lambda: None) -> Iterator[dict[str, float]]:
+        """Add up the seconds that each kernel takes. Measuring adds a few microseconds to every call."""
+        seconds: dict[str, float] = defaultdict(float)
+        started = 0.0
+
+        def instrument(_function: Any, name: str, before: bool, *_rest: Any) -> int:
+            nonlocal started
+            if name.startswith("vm.builtin"):
+                return 0
+            wait()
+            if before:
+                started = time.perf_counter()
+            else:
+                seconds[name.removesuffix("_kernel")] += time.perf_counter() - started
+            return 0
+
+        self.machine["set_instrument"](instrument)
+        try:
+            yield seconds
+        finally:
+            self.machine["set_instrument"](None)
+
+    def _on_own_threads(self, function: Any) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            self._use_pool(self._pool)
+            return function(*map(_argument, arguments))
+
+        return call
