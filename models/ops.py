@@ -219,9 +219,58 @@ def rope(x: Tensor, rotations: Tensor, head_size: int) -> Tensor:
     return emit("rope", [x, rotations], x.ty, head_size=head_size)
 
 
-def append(pool: Tensor, keys: Tensor, values: Tensor, slots: Tensor, *, group: int, layer: int) -> Tensor:
+@dataclass(frozen=True)
+class PageShape:
+    """What a page of one cache group holds: keys and values of one type, for some layers."""
+
+    dtype: str
+    layers: int
+    heads: int
+    head_size: int
+    latent: int = 0
+    """Where there are no values: how many of a key's last dimensions serve as them."""
+
+
+def _where(group: int, pages: PageShape | None) -> dict[str, Any]:
+    return {"group": group, "pages": pages and vars(pages)}
+
+
+def copy_pages(pool: Tensor, sources: Tensor, destinations: Tensor, *, pages: PageShape) -> Tensor:
+    return emit("copy_pages", [pool, sources, destinations], pool.ty, **_where(0, pages))
+
+
+def rotate_keys(pool: Tensor, slots: Tensor, distance: Tensor, rope: Rope, *, pages: PageShape) -> Tensor:
+    return emit("rotate_keys", [pool, slots, distance, frequencies(rope)], pool.ty, **_where(0, pages))
+
+
+def log_softmax(logits: Tensor) -> Tensor:
+    return emit("log_softmax", [logits], logits.ty)
+
+
+def top_k(values: Tensor, count: int) -> Tensor:
+    return emit("top_k", [values], _rows_of(values, count, "int32"))
+
+
+def exp(values: Tensor) -> Tensor:
+    return emit("exp", [values], values.ty)
+
+
+def summarize(logits: Tensor, wanted: Tensor, top_k: int, size: int) -> Tensor:
+    return emit("summarize", [logits, wanted], _rows_of(logits, size, "int32"), top_k=top_k)
+
+
+def append(
+    pool: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    slots: Tensor,
+    *,
+    group: int = 0,
+    pages: PageShape | None = None,
+    layer: int,
+) -> Tensor:
     """Write into the pool in place. Go on with the result: TVM deletes a call whose result is unused."""
-    return emit("append", [pool, keys, values, slots], pool.ty, group=group, layer=layer)
+    return emit("append", [pool, keys, values, slots], pool.ty, **_where(group, pages), layer=layer)
 
 
 def attention(
@@ -231,19 +280,22 @@ def attention(
     kv_lengths: Tensor,
     page_table: Tensor,
     *,
-    group: int,
+    group: int = 0,
+    pages: PageShape | None = None,
     layer: int,
     scale: float,
     window: int | None,
 ) -> Tensor:
     """Causal attention of each sequence's last tokens over its cached positions, or the last `window` of them."""
     inputs = [queries, pool, query_starts, kv_lengths, page_table]
-    return emit("attention", inputs, queries.ty, group=group, layer=layer, scale=scale, window=window)
+    return emit("attention", inputs, queries.ty, **_where(group, pages), layer=layer, scale=scale, window=window)
 
 
-def append_latent(pool: Tensor, keys: Tensor, slots: Tensor, *, group: int, layer: int) -> Tensor:
+def append_latent(
+    pool: Tensor, keys: Tensor, slots: Tensor, *, group: int = 0, pages: PageShape | None = None, layer: int
+) -> Tensor:
     """Like `append`, for one key a token whose last dimensions, the latent, are also its value."""
-    return emit("append_latent", [pool, keys, slots], pool.ty, group=group, layer=layer)
+    return emit("append_latent", [pool, keys, slots], pool.ty, **_where(group, pages), layer=layer)
 
 
 def latent_attention(
@@ -254,13 +306,14 @@ def latent_attention(
     page_table: Tensor,
     *,
     width: int,
-    group: int,
+    group: int = 0,
+    pages: PageShape | None = None,
     layer: int,
     scale: float,
 ) -> Tensor:
     """Causal attention of heads that all share those keys. Each gives a mix of latents, `width` values in all."""
     inputs = [queries, pool, query_starts, kv_lengths, page_table]
-    return emit("latent_attention", inputs, _rows_of(queries, width), group=group, layer=layer, scale=scale)
+    return emit("latent_attention", inputs, _rows_of(queries, width), **_where(group, pages), layer=layer, scale=scale)
 
 
 @dataclass(frozen=True)

@@ -16,12 +16,12 @@ from precast.compiler.kernels.cpu import bandwidth, logits
 from precast.compiler.kernels.cpu.backend import CpuBackend
 from precast.compiler.kernels.gpu import bandwidth as gpu_bandwidth
 from precast.compiler.kernels.gpu.backend import GpuBackend
-from precast.compiler.kernels.page_layout import PAGE_TOKENS
+from precast.compiler.kernels.layouts import PAGE_TOKENS
 from precast.compiler.targets import TargetSpec, Variant
 from precast.models.layers import Decoder
 from precast.runtime.bundle.manifest import CacheGroup, KVType, Tensor
 
-__all__ = ["build_library", "cache_groups", "export", "limits"]
+__all__ = ["build_library", "cache_groups", "export", "limits", "lower"]
 
 # Kernels arrive fully scheduled. TVM's other passes are free to reorder or fuse float arithmetic, so they do not run.
 _AS_WRITTEN = "precast"
@@ -62,6 +62,13 @@ def export(module: Any, target: TargetSpec, variant: Variant, output: Path, dump
         generate(_AS_WRITTEN).export_library(str(output), fcompile=lambda path, objects: link(target, objects, path))
     else:
         gpu.export(generate, target, output, dump_ir)
+
+
+def lower(
+    module: Any, tensors: Sequence[Tensor], target: TargetSpec, variant: Variant, dump_ir: Path | None = None
+) -> Any:
+    backend = CpuBackend(tensors, (), variant.instructions) if target.device == "cpu" else GpuBackend(tensors, ())
+    return run_passes(module, backend, dump_ir)
 
 
 def build_library(

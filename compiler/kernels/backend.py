@@ -6,18 +6,20 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from precast.compiler.formats import Packing
 from precast.compiler.graph.passes.graph import Graph, Op
 from precast.compiler.kernels.builder import PrimFunc
 from precast.compiler.kernels.cpu.linear import Linear
-from precast.compiler.kernels.page_layout import PageLayout
-from precast.compiler.kernels.routing import Experts
-from precast.compiler.kernels.state_layout import StateLayout
-from precast.compiler.weights.quantization.formats import Packing
+from precast.compiler.kernels.layouts import Experts, PageLayout, StateLayout
 from precast.models.ops import Tensor
 from precast.runtime.bundle import manifest
 
 Recipe = tuple[Callable[..., PrimFunc], *tuple[Hashable, ...]]
 """A kernel's generator and its arguments. Equal recipes share a kernel."""
+
+
+def page_layout(op: Op, layouts: Sequence[PageLayout]) -> PageLayout:
+    return PageLayout(**op.attributes["pages"]) if op.attributes.get("pages") else layouts[op.attributes["group"]]
 
 
 @dataclass(frozen=True)

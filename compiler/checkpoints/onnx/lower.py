@@ -18,11 +18,11 @@ from precast.compiler.checkpoints.onnx.patterns import (
     Projection,
 )
 from precast.compiler.checkpoints.onnx.sizes import Size
+from precast.compiler.formats import Packing
 from precast.compiler.kernels.builder import PrimFunc
 from precast.compiler.kernels.cpu import activations, embedding, encoder, linear, rows
 from precast.compiler.kernels.cpu.instructions import InstructionSet
 from precast.compiler.weights.quantization.encode import encode_vector
-from precast.compiler.weights.quantization.formats import Packing
 from precast.models.ops import Tensor, tensor_type
 from precast.runtime.bundle import manifest
 

@@ -91,6 +91,20 @@ class Graph:
     def weights(self) -> list[Weight]:
         return list(dict.fromkeys(self.weight(op.output) for op in self.named("weight")))
 
+    def matrix_readers(self) -> dict[tuple[Tensor, ...], list[Weight]]:
+        """The matrices that read each value. For experts, the value comes with the tokens' choices."""
+        readers: dict[tuple[Tensor, ...], list[Weight]] = {}
+        for op in self.named("linear", "experts"):
+            plan = self.producer(op.inputs[1]) if op.name == "experts" else None
+            readers.setdefault((op.inputs[0], *(plan.inputs if plan else ())), []).append(self.weight(matrix_of(op)))
+        return readers
+
+    def structure(self) -> str:
+        """Describe the function without the names of its weights or its place in the cache."""
+        calls = [(op.name, op.attributes | {"name": None, "part_of": None, "layer": None}) for op in self.ops]
+        constants = [value.value.numpy().tolist() for op in self.named("rotations") for value in op.inputs[1:]]
+        return json.dumps([calls, constants])
+
     def replace(self, old: Sequence[Op], new: Sequence[Op]) -> None:
         """Put `new` where the last of `old` stood."""
         places = sorted(self.ops.index(op) for op in old)

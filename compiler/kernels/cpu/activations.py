@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
+from precast.compiler.formats import GROUP, round_up
 from precast.compiler.kernels.builder import Builder, Expr, Pointer, quotient
 from precast.compiler.kernels.cpu.vectors import (
     LANES,
@@ -24,7 +25,6 @@ from precast.compiler.kernels.cpu.vectors import (
     multiply,
     select,
 )
-from precast.compiler.weights.quantization.formats import GROUP, round_up
 
 SCALE, SCALED_SUM, SCALED_HALF_SUM, OFFSET = range(GROUP, GROUP + 16, 4)
 RECORD_BYTES = 48

@@ -22,6 +22,7 @@ from itertools import product
 
 from tvm import tirx
 
+from precast.compiler.formats import LINE
 from precast.compiler.kernels.builder import (
     Builder,
     Expr,
@@ -53,8 +54,7 @@ from precast.compiler.kernels.cpu.vectors import (
     select,
     splat,
 )
-from precast.compiler.kernels.page_layout import PAGE_TOKENS, PageLayout
-from precast.compiler.weights.quantization.formats import LINE
+from precast.compiler.kernels.layouts import PAGE_TOKENS, PageLayout
 
 BLOCK = 128
 BLOCK_PAGES = BLOCK // PAGE_TOKENS

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from precast.compiler.graph.passes.graph import Graph, Op, width_of
-from precast.compiler.kernels.backend import Backend, Recipe
+from precast.compiler.kernels.backend import Backend, Recipe, page_layout
 from precast.compiler.kernels.cpu import (
     activations,
     attention,
@@ -71,17 +71,17 @@ class CpuBackend(Backend):
                 head_size = attributes["head_size"]
                 return rope.rope, width_of(first) // head_size, head_size, width_of(op.inputs[1])
             case "rotate_keys":
-                return pages.rotate_keys, self.layouts[attributes["group"]], int(op.inputs[3].ty.shape[0])
+                return pages.rotate_keys, page_layout(op, self.layouts), int(op.inputs[3].ty.shape[0])
             case "append" | "append_latent":
-                return pages.append, self.layouts[attributes["group"]]
+                return pages.append, page_layout(op, self.layouts)
             case "copy_pages":
-                return pages.copy_pages, self.layouts[attributes["group"]]
+                return pages.copy_pages, page_layout(op, self.layouts)
             case "attention":
-                layout = self.layouts[attributes["group"]]
+                layout = page_layout(op, self.layouts)
                 heads = width_of(first) // layout.head_size
                 return attention.attention, self.instructions, layout, heads, attributes["scale"], attributes["window"]
             case "latent_attention":
-                layout = self.layouts[attributes["group"]]
+                layout = page_layout(op, self.layouts)
                 heads = width_of(first) // layout.head_size
                 return latent.latent_attention, self.instructions, layout, heads, attributes["scale"]
             case "convolve":

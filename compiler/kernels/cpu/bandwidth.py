@@ -1,9 +1,9 @@
 """A kernel that does nothing but read, to measure the memory bandwidth that bounds decoding."""
 
+from precast.compiler.formats import LINE
 from precast.compiler.kernels.builder import Builder, PrimFunc, size
 from precast.compiler.kernels.cpu.linear import PREFETCH_DISTANCE
 from precast.compiler.kernels.cpu.vectors import constant
-from precast.compiler.weights.quantization.formats import LINE
 
 STRETCH = 1 << 16
 

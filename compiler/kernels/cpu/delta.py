@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
+from precast.compiler.formats import F32, LINE, packed_size, round_up
 from precast.compiler.kernels.builder import (
     Builder,
     Expr,
@@ -46,8 +47,7 @@ from precast.compiler.kernels.cpu.vectors import (
     splat,
     square_root,
 )
-from precast.compiler.kernels.state_layout import StateLayout
-from precast.compiler.weights.quantization.formats import F32, LINE, packed_size, round_up
+from precast.compiler.kernels.layouts import StateLayout
 
 BLOCK_TOKENS = 32
 

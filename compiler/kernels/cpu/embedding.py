@@ -1,10 +1,10 @@
 """Gathering rows from a packed matrix, so that a tied output head needs no second copy."""
 
+from precast.compiler.formats import GROUP, STEPS, TILE_ROWS, Packing
 from precast.compiler.kernels.builder import Builder, Pointer, PrimFunc, quotient, remainder, size
 from precast.compiler.kernels.cpu.instructions import InstructionSet
 from precast.compiler.kernels.cpu.panels import FloatPanel, IntegerPanel
 from precast.compiler.kernels.cpu.vectors import LANES, bits_as, convert, fma, multiply, vector
-from precast.compiler.weights.quantization.formats import GROUP, STEPS, TILE_ROWS, Packing
 
 _ONE_ROW = InstructionSet(lanes=1, tile_vectors=1)
 

@@ -16,7 +16,7 @@ from precast.compiler.kernels.cpu.vectors import (
     fma,
     vector,
 )
-from precast.compiler.kernels.routing import Experts, Plan
+from precast.compiler.kernels.layouts import Experts, Plan
 from precast.models.ops import plan_width, slot_width
 
 

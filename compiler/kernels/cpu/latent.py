@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 from tvm import tirx
 
+from precast.compiler.formats import round_up
 from precast.compiler.kernels.builder import (
     Builder,
     Expr,
@@ -26,8 +27,7 @@ from precast.compiler.kernels.cpu.instructions import InstructionSet
 from precast.compiler.kernels.cpu.pages import KEYS, Pool
 from precast.compiler.kernels.cpu.runs import Runs
 from precast.compiler.kernels.cpu.vectors import FLOATS, LANES, transpose
-from precast.compiler.kernels.page_layout import PAGE_TOKENS, PageLayout
-from precast.compiler.weights.quantization.formats import round_up
+from precast.compiler.kernels.layouts import PAGE_TOKENS, PageLayout
 
 TASK_ROWS = 48
 """With keys of 576 dimensions, these rows and a block of the cache fill most of an L2 cache of 512 KiB."""

@@ -10,6 +10,7 @@ from itertools import accumulate
 
 from tvm import tirx
 
+from precast.compiler.formats import F32, TILE_ROWS, Packing, packed_size, round_up
 from precast.compiler.kernels.builder import (
     Builder,
     Expr,
@@ -28,7 +29,6 @@ from precast.compiler.kernels.cpu.functions import GATES
 from precast.compiler.kernels.cpu.instructions import InstructionSet
 from precast.compiler.kernels.cpu.panels import Accumulate, Panel, Prefetch, open_panel, zero_totals
 from precast.compiler.kernels.cpu.vectors import first_lanes, load_padded, vector
-from precast.compiler.weights.quantization.formats import F32, TILE_ROWS, Packing, packed_size, round_up
 
 BLOCK_TOKENS = 128
 """Tokens that share one reading of a panel. More would push their activations out of the L2 cache."""

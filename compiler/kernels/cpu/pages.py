@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
+from precast.compiler.formats import GROUP
 from precast.compiler.kernels.builder import Builder, Expr, Pointer, PrimFunc, quotient, remainder, size
 from precast.compiler.kernels.cpu.activations import quantize_group
 from precast.compiler.kernels.cpu.rope import rotate_head, write_rotation
 from precast.compiler.kernels.cpu.vectors import LANES, convert, load_floats, load_padded, multiply, narrow, shuffle
-from precast.compiler.kernels.page_layout import PAGE_TOKENS, PageLayout
-from precast.compiler.weights.quantization.formats import GROUP
+from precast.compiler.kernels.layouts import PAGE_TOKENS, PageLayout
 
 KEYS, VALUES = 0, 1
 

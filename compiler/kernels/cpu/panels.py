@@ -9,6 +9,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from precast.compiler.formats import (
+    BITS,
+    F32,
+    FLOAT_TYPES,
+    GROUP,
+    LINE,
+    STEPS,
+    TILE_ROWS,
+    Packing,
+)
 from precast.compiler.kernels.builder import Builder, Expr, Pointer, Register, index, quotient
 from precast.compiler.kernels.cpu import activations
 from precast.compiler.kernels.cpu.instructions import Codes, InstructionSet
@@ -22,16 +32,6 @@ from precast.compiler.kernels.cpu.vectors import (
     negate,
     splat,
     vector,
-)
-from precast.compiler.weights.quantization.formats import (
-    BITS,
-    F32,
-    FLOAT_TYPES,
-    GROUP,
-    LINE,
-    STEPS,
-    TILE_ROWS,
-    Packing,
 )
 
 Totals = Sequence[Sequence[Register]]

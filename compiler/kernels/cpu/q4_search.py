@@ -8,6 +8,7 @@ the 16 rows of a tile, and every sum runs over the columns in order, so any proc
 import math
 from dataclasses import dataclass
 
+from precast.compiler.formats import GROUP, LINE, STEPS, TILE_ROWS
 from precast.compiler.kernels.builder import Builder, Expr, Pointer, PrimFunc, size
 from precast.compiler.kernels.cpu.vectors import (
     FLOATS,
@@ -26,7 +27,6 @@ from precast.compiler.kernels.cpu.vectors import (
     select,
     splat,
 )
-from precast.compiler.weights.quantization.formats import GROUP, LINE, STEPS, TILE_ROWS
 
 STARTS = 12
 """Ranges to start from. Start n clips or widens the two ends as `_start` says."""

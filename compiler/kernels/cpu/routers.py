@@ -8,6 +8,7 @@ import math
 
 from tvm import tirx
 
+from precast.compiler.formats import F32, packed_size, round_up
 from precast.compiler.kernels.builder import Builder, Expr, PrimFunc, index, size
 from precast.compiler.kernels.cpu import functions
 from precast.compiler.kernels.cpu.vectors import (
@@ -26,7 +27,6 @@ from precast.compiler.kernels.cpu.vectors import (
     splat,
     vector,
 )
-from precast.compiler.weights.quantization.formats import F32, packed_size, round_up
 
 _INTEGERS = vector("int32", LANES)
 _INFINITY_BITS = 0x7F800000

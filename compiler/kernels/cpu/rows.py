@@ -8,6 +8,10 @@ from functools import partial
 
 from tvm import tirx
 
+from precast.compiler.formats import (
+    F32,
+    packed_size,
+)
 from precast.compiler.kernels.builder import Builder, Expr, Pointer, PrimFunc, size
 from precast.compiler.kernels.cpu import activations, functions
 from precast.compiler.kernels.cpu.activations import Reader
@@ -24,10 +28,6 @@ from precast.compiler.kernels.cpu.vectors import (
     multiply,
     square_root,
     vector,
-)
-from precast.compiler.weights.quantization.formats import (
-    F32,
-    packed_size,
 )
 
 

@@ -9,6 +9,7 @@ from itertools import accumulate
 
 from tvm import tirx
 
+from precast.compiler.formats import F32, packed_size
 from precast.compiler.kernels.builder import (
     Builder,
     Expr,
@@ -23,8 +24,7 @@ from precast.compiler.kernels.builder import (
 )
 from precast.compiler.kernels.cpu.functions import silu
 from precast.compiler.kernels.cpu.vectors import LANES, constant, fma, multiply, vector
-from precast.compiler.kernels.state_layout import StateLayout
-from precast.compiler.weights.quantization.formats import F32, packed_size
+from precast.compiler.kernels.layouts import StateLayout
 
 TASK_CHANNELS = 1024
 

@@ -6,6 +6,7 @@ Then comes the float32 that undoes the scaling.
 
 from collections.abc import Callable
 
+from precast.compiler.formats import GROUP, round_up
 from precast.compiler.kernels.builder import Expr
 from precast.compiler.kernels.gpu.builder import Pointer, Thread
 from precast.compiler.kernels.gpu.primitives import (
@@ -20,7 +21,6 @@ from precast.compiler.kernels.gpu.primitives import (
     word,
 )
 from precast.compiler.kernels.gpu.weights import PAIRS, RUN
-from precast.compiler.weights.quantization.formats import GROUP, round_up
 
 Reader = Callable[[Expr], Expr]
 """Returns the value of a row at a column."""

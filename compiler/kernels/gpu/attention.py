@@ -17,6 +17,7 @@ from functools import reduce
 
 from tvm import tirx
 
+from precast.compiler.formats import round_up
 from precast.compiler.kernels.builder import Expr, PrimFunc, size
 from precast.compiler.kernels.gpu.builder import Array, Builder, Pointer, Register, Thread
 from precast.compiler.kernels.gpu.pages import KEYS, VALUES, Pool, Slab
@@ -37,8 +38,7 @@ from precast.compiler.kernels.gpu.primitives import (
     to_bits,
     wide,
 )
-from precast.compiler.kernels.page_layout import PAGE_TOKENS, PageLayout
-from precast.compiler.weights.quantization.formats import round_up
+from precast.compiler.kernels.layouts import PAGE_TOKENS, PageLayout
 
 SPLITS = 8
 WARPS = 8

@@ -6,7 +6,7 @@ from typing import Any
 from precast.compiler.graph.passes.graph import Graph, Op, graph_pass, width_of
 from precast.compiler.graph.passes.split import split_attention, split_latent_attention, split_summaries
 from precast.compiler.graph.passes.workspace import pass_in_workspace
-from precast.compiler.kernels.backend import Backend, Recipe
+from precast.compiler.kernels.backend import Backend, Recipe, page_layout
 from precast.compiler.kernels.gpu import (
     activations,
     attention,
@@ -79,19 +79,19 @@ class GpuBackend(Backend):
                 head_size = attributes["head_size"]
                 return rope.rope, width_of(first) // head_size, head_size, width_of(op.inputs[1])
             case "rotate_keys":
-                return pages.rotate_keys, self.layouts[attributes["group"]], int(op.inputs[3].ty.shape[0])
+                return pages.rotate_keys, page_layout(op, self.layouts), int(op.inputs[3].ty.shape[0])
             case "append" | "append_latent":
-                return pages.append, self.layouts[attributes["group"]]
+                return pages.append, page_layout(op, self.layouts)
             case "copy_pages":
-                return pages.copy_pages, self.layouts[attributes["group"]]
+                return pages.copy_pages, page_layout(op, self.layouts)
             case "attend_splits":
-                layout = self.layouts[attributes["group"]]
+                layout = page_layout(op, self.layouts)
                 heads = width_of(first) // layout.head_size
                 return attention.attend_splits, layout, heads, attributes["scale"], attributes["window"]
             case "merge_splits":
                 return attention.merge_splits, width_of(op.output) // attributes["head_size"], attributes["head_size"]
             case "attend_latents":
-                layout = self.layouts[attributes["group"]]
+                layout = page_layout(op, self.layouts)
                 return latent.attend_latents, layout, width_of(first) // layout.head_size, attributes["scale"]
             case "convolve":
                 return delta.convolve, self.state_layout(op), tuple(map(width_of, op.inputs[:-4:2]))

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from tvm import tirx
 
+from precast.compiler.formats import F32, packed_size
 from precast.compiler.kernels.builder import Expr, PrimFunc, size
 from precast.compiler.kernels.gpu.builder import Array, Builder, Thread
 from precast.compiler.kernels.gpu.primitives import (
@@ -28,7 +29,6 @@ from precast.compiler.kernels.gpu.primitives import (
     to_bits,
     word,
 )
-from precast.compiler.weights.quantization.formats import F32, packed_size
 
 _FIRST, _LAST = 0x7FFFFFFF, -0x7FFFFFFF
 """The key of a NaN, and one below that of any score."""

@@ -14,6 +14,7 @@ from itertools import accumulate
 
 from tvm import tirx
 
+from precast.compiler.formats import F32, packed_size, round_up
 from precast.compiler.kernels.builder import Expr, PrimFunc, size
 from precast.compiler.kernels.gpu.builder import SHARED_BYTES, Array, Builder, Pointer, Thread
 from precast.compiler.kernels.gpu.primitives import (
@@ -39,8 +40,7 @@ from precast.compiler.kernels.gpu.primitives import (
     swiglu,
     wide,
 )
-from precast.compiler.kernels.state_layout import StateLayout
-from precast.compiler.weights.quantization.formats import F32, packed_size, round_up
+from precast.compiler.kernels.layouts import StateLayout
 
 _PHASES, _WARP_COLUMNS = 8, 4
 _ACROSS_PHASES = (4, 8, 16)

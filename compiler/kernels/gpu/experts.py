@@ -4,6 +4,7 @@ A product is summed as in `linear.py`, so it does not depend on the other tokens
 which experts were chosen: it launches as many blocks as there could be runs, and the spare ones return at once.
 """
 
+from precast.compiler.formats import TILE_ROWS
 from precast.compiler.kernels.builder import Expr, PrimFunc, size
 from precast.compiler.kernels.gpu import activations
 from precast.compiler.kernels.gpu.builder import Builder, Pointer
@@ -21,8 +22,7 @@ from precast.compiler.kernels.gpu.primitives import (
     wide,
 )
 from precast.compiler.kernels.gpu.weights import RUN
-from precast.compiler.kernels.routing import Experts, Plan
-from precast.compiler.weights.quantization.formats import TILE_ROWS
+from precast.compiler.kernels.layouts import Experts, Plan
 from precast.models.ops import plan_width, slot_width
 
 RUN_CHOICES = 32

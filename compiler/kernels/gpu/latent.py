@@ -14,6 +14,7 @@ from functools import reduce
 
 from tvm import tirx
 
+from precast.compiler.formats import round_up
 from precast.compiler.kernels.builder import Expr, PrimFunc, size
 from precast.compiler.kernels.gpu.attention import (
     LOWEST,
@@ -42,8 +43,7 @@ from precast.compiler.kernels.gpu.primitives import (
     smaller,
     wide,
 )
-from precast.compiler.kernels.page_layout import PAGE_TOKENS, PageLayout
-from precast.compiler.weights.quantization.formats import round_up
+from precast.compiler.kernels.layouts import PAGE_TOKENS, PageLayout
 
 WAVE = 32
 STRETCH = WARPS * PAGE_TOKENS

@@ -16,6 +16,7 @@ from itertools import accumulate
 
 from tvm import tirx
 
+from precast.compiler.formats import F32, GROUP, TILE_ROWS, Packing, packed_size
 from precast.compiler.kernels.builder import Expr, PrimFunc, size
 from precast.compiler.kernels.cpu.linear import Linear
 from precast.compiler.kernels.gpu import activations
@@ -33,7 +34,6 @@ from precast.compiler.kernels.gpu.primitives import (
     wide,
 )
 from precast.compiler.kernels.gpu.weights import RUN, Decode, Share, open_tile
-from precast.compiler.weights.quantization.formats import F32, GROUP, TILE_ROWS, Packing, packed_size
 
 WARPS = 8
 TILE_TOKENS = 8

@@ -5,6 +5,7 @@ Device memory starts with any bits, so nothing may depend on a slab's padding or
 
 from dataclasses import dataclass
 
+from precast.compiler.formats import GROUP
 from precast.compiler.kernels.builder import Expr, PrimFunc, size
 from precast.compiler.kernels.gpu.activations import Reader
 from precast.compiler.kernels.gpu.builder import Builder, Pointer, Thread
@@ -31,8 +32,7 @@ from precast.compiler.kernels.gpu.primitives import (
     word,
 )
 from precast.compiler.kernels.gpu.rope import cos_and_sin, rotated
-from precast.compiler.kernels.page_layout import PAGE_TOKENS, PageLayout
-from precast.compiler.weights.quantization.formats import GROUP
+from precast.compiler.kernels.layouts import PAGE_TOKENS, PageLayout
 
 KEYS, VALUES = 0, 1
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
+from precast.compiler.formats import F32, GROUP, TILE_ROWS, Packing, packed_size
 from precast.compiler.kernels.builder import Expr, PrimFunc, size
 from precast.compiler.kernels.gpu import activations, primitives
 from precast.compiler.kernels.gpu.activations import Reader
@@ -28,7 +29,6 @@ from precast.compiler.kernels.gpu.primitives import (
     wide,
 )
 from precast.compiler.kernels.gpu.weights import PAIRS, RUN, Share, open_tile
-from precast.compiler.weights.quantization.formats import F32, GROUP, TILE_ROWS, Packing, packed_size
 
 WARPS = 8
 

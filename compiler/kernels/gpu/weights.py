@@ -7,6 +7,7 @@ columns paired as in `PAIRS`, which is how two codes fall out of a word of bytes
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from precast.compiler.formats import BITS, FLOAT_TYPES, LINE, TILE_ROWS, Packing
 from precast.compiler.kernels.builder import Expr
 from precast.compiler.kernels.gpu.builder import Pointer
 from precast.compiler.kernels.gpu.primitives import (
@@ -21,7 +22,6 @@ from precast.compiler.kernels.gpu.primitives import (
     repeat_halves,
     word,
 )
-from precast.compiler.weights.quantization.formats import BITS, FLOAT_TYPES, LINE, TILE_ROWS, Packing
 
 RUN = 8
 PAIRS = ((0, 2), (1, 3), (4, 6), (5, 7))

@@ -5,7 +5,7 @@ import pytest
 
 from precast.compiler.kernels.cpu import pages, rope
 from precast.compiler.kernels.cpu.attention import attention
-from precast.compiler.kernels.page_layout import PageLayout
+from precast.compiler.kernels.layouts import PageLayout
 from support.kernels import Kernel, as_stored, floats, rotated
 
 LENGTH, PAGES, LAYER = 275, 40, 1

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
+from precast.compiler.formats import BF16, Q4, Packing
 from precast.compiler.kernels.cpu import activations, experts, routers, rows
-from precast.compiler.kernels.routing import Experts
+from precast.compiler.kernels.layouts import Experts
 from precast.compiler.weights.quantization.encode import encode_vector
-from precast.compiler.weights.quantization.formats import BF16, Q4, Packing
 from precast.models.ops import plan_width
 from support import recurrence
 from support.kernels import Kernel, decode_activations, floats

@@ -5,7 +5,7 @@ import pytest
 
 from precast.compiler.kernels.cpu import pages
 from precast.compiler.kernels.cpu.latent import latent_attention
-from precast.compiler.kernels.page_layout import PageLayout
+from precast.compiler.kernels.layouts import PageLayout
 from support import recurrence
 from support.kernels import Kernel, as_stored, floats, rotated
 from support.mixtures import random

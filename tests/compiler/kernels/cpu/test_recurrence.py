@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from precast.compiler.kernels.cpu import delta, states
-from precast.compiler.kernels.state_layout import StateLayout
+from precast.compiler.kernels.layouts import StateLayout
 from precast.compiler.weights.quantization.encode import encode_vector
 from support import recurrence
 from support.kernels import Kernel, floats

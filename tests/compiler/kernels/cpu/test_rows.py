@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from precast.compiler.codegen.jit import load_kernels
+from precast.compiler.formats import BF16, F16, F32, Q4, Q8, Packing
 from precast.compiler.kernels.cpu import activations, embedding, rows
 from precast.compiler.weights.quantization.decode import decode_matrix
 from precast.compiler.weights.quantization.encode import encode_matrix, encode_vector
-from precast.compiler.weights.quantization.formats import BF16, F16, F32, Q4, Q8, Packing
 from support import recurrence
 from support.kernels import Kernel, decode_activations, floats
 

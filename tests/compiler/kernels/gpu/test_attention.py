@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from precast.compiler.kernels.gpu import attention, latent, pages, rope
-from precast.compiler.kernels.page_layout import PageLayout
+from precast.compiler.kernels.layouts import PageLayout
 from support.gpu import unset
 
 LAYER, LATENT_PAIRS = 1, 5

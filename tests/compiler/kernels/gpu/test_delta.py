@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from precast.compiler.kernels.gpu import delta
-from precast.compiler.kernels.state_layout import StateLayout
+from precast.compiler.kernels.layouts import StateLayout
 from precast.compiler.weights.quantization.encode import encode_vector
 from support.gpu import unset
 from support.mixtures import random

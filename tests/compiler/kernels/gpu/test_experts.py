@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
+from precast.compiler.formats import Q4, Q8, Packing
 from precast.compiler.kernels.gpu import activations, experts, rows
 from precast.compiler.kernels.gpu.choices import choose_all, route, route_in_groups
-from precast.compiler.kernels.routing import Experts
+from precast.compiler.kernels.layouts import Experts
 from precast.compiler.weights.quantization.encode import encode_vector
-from precast.compiler.weights.quantization.formats import Q4, Q8, Packing
 from precast.models.ops import plan_width
 from support.gpu import unset
 from support.mixtures import CHOSEN, COUNT, INNER, SLOT, WIDTH, expected_routes, gelu, input_rows, random, stacked

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
+from precast.compiler.formats import BITS, FLOAT_TYPES, Q4, Q8, Packing
 from precast.compiler.kernels.cpu.linear import Linear
 from precast.compiler.kernels.gpu import activations, rows
 from precast.compiler.kernels.gpu.linear import SHAPES, linear
 from precast.compiler.weights.quantization.decode import decode_matrix
 from precast.compiler.weights.quantization.encode import encode_matrix, encode_vector
-from precast.compiler.weights.quantization.formats import BITS, FLOAT_TYPES, Q4, Q8, Packing
 from precast.compiler.weights.quantization.packing import Codes, pack
 from support.gpu import unset
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from precast.compiler.kernels.gpu import attention, pages, rope, rows
-from precast.compiler.kernels.page_layout import PageLayout
+from precast.compiler.kernels.layouts import PageLayout
 from precast.compiler.weights.quantization.encode import encode_vector
 from support.gpu import unset
 from support.mixtures import gelu, random

@@ -1,0 +1,131 @@
+"""The layouts in memory that every back end's kernels agree on: cache pages, recurrent states and routing plans."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from precast.compiler.formats import GROUP, LINE, Packing, round_up
+from precast.compiler.kernels.builder import Expr
+from precast.models.ops import DeltaState, PageShape, slot_width
+
+PAGE_TOKENS = 16
+
+_ELEMENTS = {"f32": ("float32", 4), "f16": ("float16", 2), "bf16": ("bfloat16", 2), "q8": ("int8", 1)}
+
+
+@dataclass(frozen=True)
+class PageLayout(PageShape):
+    """The layout of a cache page.
+
+    A page is an array [layer][KV head] of slabs, and a slab holds one head of 16 positions:
+
+        keys[dimension][16 positions], so that a vector spans the positions
+        values[16 positions][dimension]
+        for q8, key scales and value scales, each float32[group of 32 dimensions][16 positions]
+
+    Dimensions are padded with zeros to a multiple of 16. A latent slab has no values or value scales, since the last
+    dimensions of its keys serve as values.
+    """
+
+    @property
+    def element(self) -> str:
+        return _ELEMENTS[self.dtype][0]
+
+    @property
+    def element_bytes(self) -> int:
+        return _ELEMENTS[self.dtype][1]
+
+    @property
+    def padded_size(self) -> int:
+        return round_up(self.head_size, 16)
+
+    @property
+    def sides(self) -> int:
+        """Keys and values, or keys alone."""
+        return 1 if self.latent else 2
+
+    @property
+    def half_bytes(self) -> int:
+        """The size of a slab's keys, and of its values."""
+        return PAGE_TOKENS * self.padded_size * self.element_bytes
+
+    @property
+    def scale_groups(self) -> int:
+        return round_up(self.head_size, GROUP) // GROUP if self.dtype == "q8" else 0
+
+    @property
+    def slab_bytes(self) -> int:
+        return self.sides * (self.half_bytes + 4 * PAGE_TOKENS * self.scale_groups)
+
+    @property
+    def page_bytes(self) -> int:
+        # An odd number of lines, or one head's slabs would all fall in the same few sets of a processor's cache.
+        return self.layers * self.heads * self.slab_bytes | LINE
+
+
+@dataclass(frozen=True)
+class StateLayout(DeltaState):
+    """The layout of a slot, which holds one sequence's recurrent state.
+
+    A slot is an array of layers, all float32. A layer holds the convolution's last inputs [taps - 1][channels], oldest
+    first, and then a matrix of key size by value size for each value head, in the order that a back end likes.
+    Channels and both sizes are padded to a multiple of 16.
+    """
+
+    @property
+    def padded_channels(self) -> int:
+        return round_up(self.channels, 16)
+
+    @property
+    def history_bytes(self) -> int:
+        return 4 * (self.taps - 1) * self.padded_channels
+
+    @property
+    def matrix_bytes(self) -> int:
+        return 4 * round_up(self.key_size, 16) * round_up(self.value_size, 16)
+
+    @property
+    def layer_bytes(self) -> int:
+        return self.history_bytes + self.value_heads * self.matrix_bytes
+
+    @property
+    def slot_bytes(self) -> int:
+        return self.layers * self.layer_bytes
+
+
+@dataclass(frozen=True)
+class Experts:
+    """`count` matrices of one packing, end to end.
+
+    The kernel takes the activations, the plan and the matrices, and writes a slot for each choice. If `gated`, it
+    takes a second set of matrices, and the two products meet in `gate`.
+    """
+
+    matrix: Packing
+    count: int
+    chosen: int
+    shared_input: bool
+    """Whether a token's experts all read its row, or each its own slot of it."""
+    gated: bool = False
+    gate: str = "swiglu"
+
+    @property
+    def input_slot(self) -> int:
+        return self.matrix.columns if self.shared_input else slot_width(self.matrix.columns)
+
+    @property
+    def input_width(self) -> int:
+        return self.input_slot * (1 if self.shared_input else self.chosen)
+
+
+class Plan:
+    """Pointers to the arrays of int32 in a plan, which lists a step's choices expert by expert, in runs.
+
+    Choice `token * chosen + slot` is one expert of one token.
+    """
+
+    def __init__(self, start: Any, choices: Expr) -> None:
+        self.runs = start
+        """One value: how many runs there are."""
+        self.order, self.run_experts, self.run_starts, self.run_lengths = (
+            start + 4 * (1 + array * choices) for array in range(4)
+        )
