@@ -50,8 +50,9 @@ class Conversation:
         try:
             self._show(stream)
         finally:
-            if reply := stream.completion.text:
-                self._history += [message, {"role": "assistant", "content": reply}]
+            if (reply := stream.completion).text:
+                turn = {"role": "assistant", "content": reply.content, "reasoning_content": reply.reasoning}
+                self._history += [message, turn]
 
     def _fitting_history(self, message: dict[str, str]) -> list[dict[str, str]]:
         context = self._model.context

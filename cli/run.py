@@ -5,6 +5,7 @@ import sys
 from typing import Any, cast
 
 import click
+import webencodings
 
 from precast.cli.conversation import Conversation, repl
 from precast.cli.engine_options import engine_options
@@ -68,7 +69,7 @@ def command(
         raise click.UsageError("--system needs the chat template, which --raw leaves out.")
     if prompt == "-":
         try:
-            prompt = sys.stdin.buffer.read().decode("utf-8-sig")
+            prompt = webencodings.decode(sys.stdin.buffer.read(), "utf-8", "strict")[0]
         except UnicodeDecodeError:
             raise RequestError("Standard input is not UTF-8 text. Convert it, with iconv for example.") from None
     if prompt == "":

@@ -19,11 +19,11 @@ from precast.runtime.engine.embedder import Embedder
 from precast.runtime.engine.engine import Engine, EngineSettings
 from precast.runtime.errors import PrecastError, SettingsError
 from precast.server.app import create_app
-from precast.server.backend import Backend, Model
-from precast.server.http import listener as listening
 from precast.server.http.access import KEY_VARIABLE, Access, is_loopback, read_key, read_origins
+from precast.server.http.listener import listen, serve, url_of
 from precast.server.http.queue import GRACE_PERIOD, MAX_QUEUE, Traffic
 from precast.server.protocols.embeddings import EncoderBackend
+from precast.server.served import EngineClient, ServedModel
 from precast.server.startup import prepare, read_template
 
 _say = functools.partial(click.echo, err=True)
@@ -117,14 +117,14 @@ def command(
         _require_ray(settings, local=ray_address is None)
     elif ray_address:
         raise click.UsageError("--ray-address has no use without --replicas.")
-    with listening.listen(host, port) as listener:
+    with listen(host, port) as listener:
         loopback = is_loopback(listener.getsockname()[0])
         hosts = tuple(name.lower() for name in (host, *allow_host))
         access = Access(api_key=api_key, origins=allow_origin, hosts=hosts if loopback else None)
         path = resolve_model(**source)
         if chat_template and (contents := Contents(path)).encoder():
             raise click.UsageError(f"--chat-template has no use for {contents.manifest.name}, which is an encoder.")
-        running: contextlib.AbstractContextManager[tuple[Backend, Model]]
+        running: contextlib.AbstractContextManager[tuple[EngineClient, ServedModel]]
         if replicas:
             from precast.server.cluster.on_ray.launch import Launch
 
@@ -149,21 +149,23 @@ def command(
                 _say(f"Warning: anyone who can reach this address can use it. Set --api-key or {KEY_VARIABLE}.")
             logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
             logging.getLogger("precast").setLevel(logging.INFO)
-            announcement = f"Listening on {listening.url_of(listener)}"
-            listening.serve(app, listener, traffic, grace_period, lambda: _say(announcement))
+            announcement = f"Listening on {url_of(listener)}"
+            serve(app, listener, traffic, grace_period, lambda: _say(announcement))
 
 
 @contextlib.contextmanager
 def _in_this_process(
     bundle: Bundle, settings: EngineSettings, alias: str | None, template: str | None
-) -> Iterator[tuple[Backend, Model]]:
+) -> Iterator[tuple[EngineClient, ServedModel]]:
     backend: Engine | EncoderBackend
     if bundle.encoder:
         backend = EncoderBackend(Embedder(bundle, settings), alias)
         model = backend.model
     else:
         backend = Engine(bundle, settings)
-        model = Model.of(bundle.manifest, backend.tokenizer, backend.context, alias, template or bundle.chat_template)
+        model = ServedModel.of(
+            bundle.manifest, backend.tokenizer, backend.context, alias, template or bundle.chat_template
+        )
     with contextlib.closing(backend):
         for line in backend.describe():
             _say(line)

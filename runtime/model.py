@@ -5,9 +5,8 @@ import dataclasses
 import functools
 import os
 import queue
-import secrets
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, Unpack, cast, overload
@@ -16,13 +15,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.chat.answers import Answer
+from precast.runtime.chat.messages import read_message
+from precast.runtime.chat.prompts import Chat, GenerationOptions, Job, Prompter, completion_job
 from precast.runtime.chat.template import ChatTemplate
-from precast.runtime.chat.tokenizer import TextStream
+from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.engine.embedder import Embedder, is_one_input
 from precast.runtime.engine.engine import Engine
 from precast.runtime.engine.step import Result
 from precast.runtime.errors import GenerationError, RequestError
-from precast.runtime.request import Logprob, Request, TokenEvent
+from precast.runtime.request import Logprob, TokenEvent
 from precast.runtime.settings import EngineSettings
 
 Prompt = str | Sequence[int]
@@ -60,6 +62,10 @@ class Options(TypedDict, total=False):
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Completion:
     text: str
+    """All that the model wrote, reasoning included."""
+    content: str = ""
+    """The answer alone: `text` without the reasoning and its markers."""
+    reasoning: str = ""
     tokens: tuple[int, ...]
     """Every token that was picked, a final stop token included."""
     finish_reason: Literal["stop", "length"] | None
@@ -73,52 +79,46 @@ class Completion:
     """One for each token of the prompt but the first."""
 
 
-class _Answer:
-    """Gathers the events of one request."""
+class _Reader:
+    """Reads the tokens of a job's one request both ways: as plain text, which says when to stop, and into parts."""
 
-    def __init__(self, request: Request, text: TextStream) -> None:
-        self.request = request
-        self.finish: Literal["stop", "length"] | None = None
-        self._text = text
-        self._pieces: list[str] = []
-        self._events: list[TokenEvent] = []
+    def __init__(self, job: Job, tokenizer: Tokenizer) -> None:
+        self.plain = Answer(dataclasses.replace(job, reasoning=None, tools=()), tokenizer)
+        self._parts = Answer(job, tokenizer)
 
-    def take(self, event: TokenEvent) -> str:
-        self._events.append(event)
-        piece = "" if event.token is None or event.finish == "stop" else self._text.push(event.token)
-        if event.finish:
-            piece += self._text.flush()
-        self.finish = "stop" if self._text.stopped else event.finish
-        self._pieces.append(piece)
-        return piece
+    def read(self, event: TokenEvent) -> str:
+        self._parts.read(event)
+        return "".join(delta.text for delta in self.plain.read(event))
 
     def completion(self) -> Completion:
-        request, events = self.request, self._events
+        answer, request, reasoning = self.plain, self.plain.request, self._parts.text("reasoning")
         return Completion(
-            text="".join(self._pieces),
-            tokens=tuple(event.token for event in events if event.token is not None),
-            finish_reason=self.finish,
+            text=answer.text(),
+            content=self._parts.text(),
+            reasoning=reasoning.partition(answer.stop_string)[0] if answer.stop_string else reasoning,
+            tokens=tuple(answer.tokens),
+            finish_reason=answer.finish and ("length" if answer.finish == "length" else "stop"),
             seed=request.seed,
             prompt_tokens=len(request.prompt),
-            cached_tokens=events[0].cached_tokens if events else 0,
-            logprobs=None if request.logprobs is None else tuple(event.logprob for event in events if event.logprob),
-            prompt_logprobs=events[0].prompt_logprobs if events else None,
+            cached_tokens=answer.cached_tokens,
+            logprobs=None if request.logprobs is None else tuple(logprob for _, logprob in answer.logprobs),
+            prompt_logprobs=answer.prompt_logprobs,
         )
 
 
 class Stream(Iterator[str]):
     """The text of an answer as it comes. Closing it, or dropping it, stops the work."""
 
-    def __init__(self, model: "Model", answer: _Answer) -> None:
+    def __init__(self, model: "Model", reader: _Reader) -> None:
         # Keeps the engine open for a caller who holds only the stream.
         self._model = model
-        self._answer = answer
-        self._events = model._engine.generate_blocking(answer.request)
+        self._reader = reader
+        self._events = model._engine.generate_blocking(reader.plain.request)
 
     def __next__(self) -> str:
         for event in self._events:
-            piece = self._answer.take(event)
-            if self._answer.finish:
+            piece = self._reader.read(event)
+            if self._reader.plain.finish:
                 self.close()
             if piece:
                 return piece
@@ -127,7 +127,7 @@ class Stream(Iterator[str]):
     @property
     def completion(self) -> Completion:
         """What has been read so far."""
-        return self._answer.completion()
+        return self._reader.completion()
 
     def close(self) -> None:
         self._events.close()
@@ -194,7 +194,7 @@ class Model:
         if isinstance(prompt, str):
             loaded = self._loaded
             return loaded.tokenize(prompt) if isinstance(loaded, Embedder) else loaded.tokenizer.encode(prompt)
-        return self._template.encode(self._engine.tokenizer, prompt)
+        return self._prompter.encode(_chat(prompt))
 
     @overload
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion: ...  # type: ignore[overload-overlap]
@@ -236,56 +236,55 @@ class Model:
         self.close()
 
     @functools.cached_property
-    def _template(self) -> ChatTemplate:
+    def _prompter(self) -> Prompter:
         bundle = self._engine.bundle
         if bundle.chat_template is None:
             raise RequestError(f"{bundle.manifest.name} has no chat template. Give it plain text.", "messages")
-        return ChatTemplate(bundle.chat_template, bundle.manifest.text.special_tokens)
+        return Prompter(ChatTemplate(bundle.chat_template, bundle.manifest.text.special_tokens), self._engine.tokenizer)
 
-    def _start_chat(self, messages: Messages, options: Options) -> _Answer:
-        return self._start(self._template.encode(self._engine.tokenizer, messages), options, continues=False)
+    def _start_chat(self, messages: Messages, options: Options) -> _Reader:
+        return self._checked(self._prompter.job(_chat(messages), self._options(options)))
 
-    def _start(self, prompt: Prompt, options: Options, *, continues: bool = True) -> _Answer:
-        if unknown := options.keys() - Options.__optional_keys__:
-            raise TypeError(f"Unknown option {min(unknown)!r}. The options are: {', '.join(Options.__annotations__)}.")
+    def _start(self, prompt: Prompt, options: Options) -> _Reader:
         if isinstance(prompt, Mapping):
             raise RequestError("A prompt is a text or a list of token ids. Give messages to `chat`.", "prompt")
+        given = self.encode(prompt) if isinstance(prompt, str) else prompt
+        # NumPy's integers become Python's. Anything else is left for the engine to refuse.
+        ids = [int(token) if hasattr(token, "__index__") else token for token in given]
+        return self._checked(completion_job([ids], self._options(options)))
+
+    def _options(self, options: Options) -> GenerationOptions:
+        if unknown := options.keys() - Options.__optional_keys__:
+            raise TypeError(f"Unknown option {min(unknown)!r}. The options are: {', '.join(Options.__annotations__)}.")
         rest: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-        stop = rest.pop("stop", ())
-        stop = list(stop) if isinstance(stop, list | tuple) else [stop]
-        if not all(isinstance(each, str) for each in stop):
-            raise RequestError("stop must be a string or a list of strings.", "stop")
         defaults = self._engine.default_sampling
         sampling = {field.name: rest.pop(field.name) for field in dataclasses.fields(defaults) if field.name in rest}
-        ids = self.encode(prompt) if isinstance(prompt, str) else prompt
-        request = Request(
-            # NumPy's integers become Python's. Anything else is left for the engine to refuse.
-            prompt=tuple(int(token) if hasattr(token, "__index__") else token for token in ids),
-            sampling=dataclasses.replace(defaults, **sampling),
-            **{"seed": secrets.randbits(63), **rest},
-        )
-        self._engine.check(request)
-        return _Answer(request, TextStream(self._engine.tokenizer, stop, continues=continues))
+        return GenerationOptions(sampling=dataclasses.replace(defaults, **sampling), **rest)
 
-    def _complete(self, answers: list[_Answer]) -> list[Completion]:
-        results: queue.SimpleQueue[tuple[_Answer, Result]] = queue.SimpleQueue()
+    def _checked(self, job: Job) -> _Reader:
+        self._engine.check(job.requests[0])
+        return _Reader(job, self._engine.tokenizer)
 
-        def deliver(answer: _Answer, result: Result) -> None:
-            results.put((answer, result))
+    def _complete(self, readers: list[_Reader]) -> list[Completion]:
+        results: queue.SimpleQueue[tuple[_Reader, Result]] = queue.SimpleQueue()
+
+        def submit(reader: _Reader) -> Callable[[], None]:
+            return self._engine.submit(reader.plain.request, lambda result: results.put((reader, result)))
 
         with contextlib.ExitStack() as on_exit:
-            unfinished = {
-                answer: on_exit.callback(self._engine.submit(answer.request, functools.partial(deliver, answer)))
-                for answer in answers
-            }
+            unfinished = {reader: on_exit.callback(submit(reader)) for reader in readers}
             while unfinished:
-                answer, result = results.get()
-                if answer not in unfinished:
+                reader, result = results.get()
+                if reader not in unfinished:
                     continue
                 if isinstance(result, GenerationError):
                     raise result
-                answer.take(result)
-                if answer.finish:
-                    cancel = unfinished.pop(answer)
+                reader.read(result)
+                if reader.plain.finish:
+                    cancel = unfinished.pop(reader)
                     cancel()
-        return [answer.completion() for answer in answers]
+        return [reader.completion() for reader in readers]
+
+
+def _chat(messages: Messages) -> Chat:
+    return Chat(messages=[read_message(message) for message in messages])

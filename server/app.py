@@ -14,16 +14,15 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from precast.runtime.errors import RequestError
-from precast.server.backend import Backend, Model, Remote
 from precast.server.errors import ApiError, json_response
 from precast.server.http.access import Access, Guard
 from precast.server.http.endpoint import Endpoint, Service, Translate
 from precast.server.http.queue import Traffic, shutting_down
-from precast.server.jobs import Planner
 from precast.server.metrics import Metrics, Monitor
 from precast.server.protocols import anthropic, chat, completions, responses, tokens
 from precast.server.protocols.embeddings import Encodes
 from precast.server.protocols.fields import Document
+from precast.server.served import EngineClient, Remote, ServedModel
 
 _PLANNING_THREADS = 4
 
@@ -39,8 +38,8 @@ _PAGE_HEADERS = {
 }
 
 
-def _no_embeddings(data: bytes, planner: Planner) -> Document:
-    raise RequestError(f"{planner.model.name} generates text, and gives no embeddings. Serve an ONNX encoder.", "model")
+def _no_embeddings(data: bytes, model: ServedModel) -> Document:
+    raise RequestError(f"{model.name} generates text, and gives no embeddings. Serve an ONNX encoder.", "model")
 
 
 _POST_ROUTES: dict[str, Translate] = {
@@ -57,8 +56,8 @@ _POST_ROUTES: dict[str, Translate] = {
 }
 
 
-def create_app(backend: Backend, model: Model, traffic: Traffic, access: Access) -> Starlette:
-    service = Service(backend, Planner(model), traffic, ThreadPoolExecutor(_PLANNING_THREADS, "precast-plan"))
+def create_app(backend: EngineClient, model: ServedModel, traffic: Traffic, access: Access) -> Starlette:
+    service = Service(backend, model, traffic, ThreadPoolExecutor(_PLANNING_THREADS, "precast-plan"))
     metrics, card = Metrics(backend), _model_card(model)
     posts = _POST_ROUTES
     if isinstance(backend, Encodes):
@@ -106,7 +105,7 @@ def create_app(backend: Backend, model: Model, traffic: Traffic, access: Access)
     )
 
 
-def _model_card(model: Model) -> Document:
+def _model_card(model: ServedModel) -> Document:
     """Describe the model with OpenAI's fields and Anthropic's, since both ask at one route."""
     now = time.time()
     return {

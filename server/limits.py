@@ -1,5 +1,6 @@
 """Bounds on one request. They are set well above real use, and docs/server.md lists them."""
 
+from precast.runtime.chat.prompts import Job
 from precast.runtime.errors import RequestError
 
 BODY_BYTES = 8 * 2**20
@@ -32,3 +33,12 @@ STALL_SECONDS = 60.0
 def check_size(what: str, size: int, limit: int, field: str | None = None) -> None:
     if size > limit:
         raise RequestError(f"{what} is {size:,}, past the limit of {limit:,}.", field)
+
+
+def check_job(job: Job) -> None:
+    check_size("The number of stop strings", len(job.stop), STOP_STRINGS, "stop")
+    check_size("A stop string's length", max(map(len, job.stop), default=0), STOP_CHARACTERS, "stop")
+    constraint = job.requests[0].constraint
+    size = len(constraint.grammar.encode()) if constraint and constraint.grammar else 0
+    check_size("The size of the schemas or grammar", size, GRAMMAR_BYTES, "response_format")
+    check_size("The schemas' or grammar's size times the answers", size * len(job.requests), ALL_GRAMMAR_BYTES, "n")

@@ -10,9 +10,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from precast.server.backend import Backend, Remote
 from precast.server.errors import ApiError
 from precast.server.protocols.replies import Reply
+from precast.server.served import EngineClient, Remote
 
 # Where an endpoint leaves, in its scope, what became of the request.
 REPLY_KEY = "precast.reply"
@@ -38,7 +38,7 @@ COUNTERS = {
 
 
 class _EngineCollector(Collector):
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: EngineClient) -> None:
         self._backend = backend
 
     def collect(self) -> Iterator[Metric]:
@@ -54,7 +54,7 @@ class _EngineCollector(Collector):
 
 
 class Metrics:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: EngineClient) -> None:
         self.registry = CollectorRegistry()
         self.registry.register(_EngineCollector(backend))
         ProcessCollector(registry=self.registry)

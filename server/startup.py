@@ -6,18 +6,18 @@ import sys
 from pathlib import Path
 
 import tokenizers
+import webencodings
 
 from precast.runtime.chat.template import ChatTemplate
-from precast.runtime.constraint import Constraint
 from precast.runtime.engine.engine import Engine
 from precast.runtime.errors import RequestError, SettingsError
-from precast.runtime.request import Request
-from precast.server.backend import Backend
+from precast.runtime.request import Constraint, Request
+from precast.server.served import EngineClient
 
 
 def read_template(path: Path) -> str:
     try:
-        source = path.read_text(encoding="utf-8-sig")
+        source = webencodings.decode(path.read_bytes(), "utf-8", "strict")[0]
     except UnicodeDecodeError:
         raise SettingsError(f"{path} is not text in UTF-8.") from None
     ChatTemplate(source, {})
@@ -26,7 +26,7 @@ def read_template(path: Path) -> str:
     return source
 
 
-def prepare(engine: Backend) -> None:
+def prepare(engine: EngineClient) -> None:
     """Do now what would otherwise stall running streams later."""
     if isinstance(engine, Engine):
         # llguidance holds the GIL while it indexes the vocabulary, which the first constraint makes it do.

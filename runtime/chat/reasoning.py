@@ -3,7 +3,7 @@
 from typing import Literal
 
 from precast.runtime.chat.tokenizer import Scanner
-from precast.runtime.constraint import Reasoning
+from precast.runtime.request import Reasoning
 
 _MARKERS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<seed:think>", "</seed:think>"))
 

@@ -1,15 +1,12 @@
 """Writes what a client asks for in llguidance's Lark syntax, the form that a `Constraint` carries."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
 
 import llguidance
 from llguidance.gbnf_to_lark import any_to_lark
 
+from precast.runtime.chat.messages import Schema
 from precast.runtime.errors import RequestError
-
-Schema = Mapping[str, Any]
 
 # Whitespace is bounded, or a small model may indent until it runs out of tokens.
 _INDENTED = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,40}"}

@@ -11,10 +11,8 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
-from precast.runtime.chat.tokenizer import Tokenizer
+from precast.runtime.chat.messages import Message, Tool
 from precast.runtime.errors import PrecastError, RequestError
-
-Message = Mapping[str, Any]
 
 # From the private use area, so that no template treats it specially. The space shows whether the template trims.
 _END_OF_MESSAGE = "\U000f0e0d\U000f0e0e "
@@ -55,34 +53,21 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
-def content_text(content: str | Sequence[Mapping[str, Any]] | None) -> str:
-    """Return a message's content as one string. Text parts are joined by newlines, and others are refused."""
-    if content is None or isinstance(content, str):
-        return content or ""
-    parts: Any = content
-    if not isinstance(parts, Sequence) or not all(isinstance(part, Mapping) for part in parts):
-        raise RequestError("A message's content must be a string or a list of text parts.", "messages")
-    texts = []
-    for part in parts:
-        kind = part.get("type", "text")
-        if kind not in ("text", "input_text", "output_text", "refusal"):
-            raise RequestError(f"Content of type {kind!r} is not supported: this model reads only text.", "messages")
-        text = part.get("refusal" if kind == "refusal" else "text")
-        if not isinstance(text, str):
-            raise RequestError(f"A content part of type {kind!r} must hold a string.", "messages")
-        texts.append(text)
-    return "\n".join(texts)
-
-
-def _plain(message: Message) -> dict[str, Any]:
+def _as_mapping(message: Message) -> dict[str, Any]:
     """Give a message the one shape that every template reads: content as a string, and no null fields."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise RequestError('Each message must be a mapping with a "role" and a "content".', "messages")
-    plain = {key: value for key, value in message.items() if value is not None}
-    plain["content"] = content_text(message.get("content"))
-    if "reasoning_content" in plain:
-        plain.setdefault("thinking", plain["reasoning_content"])
-    return plain
+    calls = [
+        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        for call in message.tool_calls
+    ]
+    fields = {
+        "role": message.role,
+        "content": message.text,
+        "reasoning_content": message.reasoning,
+        "thinking": message.reasoning,
+        "tool_calls": calls or None,
+        "tool_call_id": message.tool_call_id,
+    }
+    return {key: value for key, value in (*fields.items(), *message.extra.items()) if value is not None}
 
 
 class ChatTemplate:
@@ -100,7 +85,7 @@ class ChatTemplate:
         self,
         messages: Sequence[Message],
         *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        tools: Sequence[Tool] = (),
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
@@ -108,11 +93,12 @@ class ChatTemplate:
         """Return the prompt for a conversation. With `continue_final_message`, it ends inside the last message."""
         if not messages:
             raise RequestError("A chat needs at least one message.", "messages")
-        conversation = [_plain(message) for message in messages]
+        conversation = [_as_mapping(message) for message in messages]
         if continue_final_message:
             conversation[-1]["content"] += _END_OF_MESSAGE
         context = {"documents": None, **self._special_tokens, **(variables or {})}
-        context["messages"], context["tools"] = conversation, tools
+        context["messages"] = conversation
+        context["tools"] = [{"type": "function", "function": tool.declaration()} for tool in tools] or None
         context["add_generation_prompt"] = add_generation_prompt and not continue_final_message
         try:
             text = self._template.render(context)
@@ -120,10 +106,6 @@ class ChatTemplate:
             # A template is a program from the model's authors, and can fail in any way on input it did not foresee.
             raise RequestError(f"The chat template refused the messages: {error}", "messages") from None
         return _cut_at_end_of_message(text) if continue_final_message else text
-
-    def encode(self, tokenizer: Tokenizer, messages: Sequence[Message]) -> list[int]:
-        """Return the prompt's ids. The template writes any BOS that it needs, so the tokenizer adds none."""
-        return tokenizer.encode(self.render(messages), add_special_tokens=False)
 
 
 def _cut_at_end_of_message(text: str) -> str:

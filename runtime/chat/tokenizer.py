@@ -199,23 +199,3 @@ class Scanner:
 
     def _may_start(self, text: str, at: int) -> bool:
         return text[at] in self._initials and any(string.startswith(text[at:]) for string in self._strings)
-
-
-class TextStream:
-    """The text of an answer, a token at a time, up to the first stop string. The pieces join to the whole."""
-
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), *, continues: bool = True) -> None:
-        self._detokenizer = Detokenizer(tokenizer, continues=continues, shown=tokenizer.special_tokens(stop))
-        self._scanner = Scanner(stop)
-
-    def push(self, token: int) -> str:
-        return self._scanner.push(self._detokenizer.push(token))
-
-    def flush(self) -> str:
-        """Return the rest of the text, after the last token."""
-        return self._scanner.push(self._detokenizer.flush()) + self._scanner.flush()
-
-    @property
-    def stopped(self) -> bool:
-        """Whether a stop string has come, after which no more text is given."""
-        return self._scanner.found is not None

@@ -6,7 +6,7 @@ from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Mapping
 
-from precast.runtime.cache.pool import EXACT, digest_of
+from precast.runtime.cache.hashes import extend_hashes
 from precast.runtime.request import Request
 from precast.server.cluster.messages import Attempt
 
@@ -57,10 +57,7 @@ class Affinity:
 @functools.lru_cache(maxsize=64)
 def _blocks_of(attempt: Attempt) -> list[bytes]:
     """Remembered, since routing one attempt asks three times."""
-    if not isinstance(attempt.work, Request):
-        return []
-    tokens = array("i", attempt.work.prompt)
-    blocks = [digest_of(EXACT, attempt.work.cache_salt.encode(errors="surrogatepass"))]
-    for end in range(BLOCK_TOKENS, len(tokens) + 1, BLOCK_TOKENS):
-        blocks.append(digest_of(blocks[-1], tokens[end - BLOCK_TOKENS : end].tobytes()))
-    return blocks[1:]
+    blocks: list[bytes] = []
+    if isinstance(request := attempt.work, Request):
+        extend_hashes(blocks, request, array("i", request.prompt), BLOCK_TOKENS, len(request.prompt))
+    return blocks

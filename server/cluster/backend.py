@@ -12,13 +12,13 @@ from prometheus_client.core import Metric
 from precast.runtime.engine.admission import Admission
 from precast.runtime.errors import GenerationError, PrecastError
 from precast.runtime.request import EngineStats, Request, TokenEvent
-from precast.server.backend import Model
 from precast.server.cluster.census import Census
 from precast.server.cluster.messages import Attempt, Declined, Lost, Message, Report
 from precast.server.errors import ApiError, logger
 from precast.server.http.endpoint import Deferred
 from precast.server.protocols.embeddings import Encodes
 from precast.server.protocols.fields import Document
+from precast.server.served import ServedModel
 
 DEATHS_IN_COMPANY = 2
 """Work that has outlived this many replicas may be what kills them, and gets one more, to itself."""
@@ -150,7 +150,7 @@ class Decoders(Replicas):
 class Encoders(Replicas, Encodes):
     """A replica reads the body, since what it accepts depends on the loaded encoder."""
 
-    def __init__(self, link: Link, fingerprint: str, model: Model) -> None:
+    def __init__(self, link: Link, fingerprint: str, model: ServedModel) -> None:
         super().__init__(link, fingerprint)
         self.model = model
 

@@ -10,8 +10,9 @@ from typing import Self
 
 from precast.runtime.bundle.files import Contents
 from precast.runtime.bundle.manifest import MANIFEST
+from precast.runtime.cache.sizing import fit
 from precast.runtime.errors import BundleError
-from precast.runtime.settings import EngineSettings, fit
+from precast.runtime.settings import EngineSettings
 
 AMPLE_MEMORY = 2**50
 

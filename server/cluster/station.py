@@ -6,16 +6,16 @@ from contextlib import aclosing
 
 from precast.runtime.errors import PrecastError
 from precast.runtime.request import Request, TokenEvent
-from precast.server.backend import Backend
 from precast.server.cluster.messages import Attempt, Declined, Lost, Message
 from precast.server.protocols.embeddings import EncoderBackend
+from precast.server.served import EngineClient
 
 MESSAGE_GAP_SECONDS = 0.05
 """Tokens that come faster travel together: Ray's cost is by the message, and is taken from the kernels' cores."""
 
 
 class Station:
-    def __init__(self, backend: Backend, fingerprint: str) -> None:
+    def __init__(self, backend: EngineClient, fingerprint: str) -> None:
         self._backend = backend
         self._fingerprint = fingerprint
         self._running: set[Attempt] = set()

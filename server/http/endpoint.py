@@ -11,16 +11,15 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from precast.runtime.chat.answers import Answer
 from precast.runtime.request import TokenEvent
 from precast.server import limits
-from precast.server.answers import Answer
-from precast.server.backend import Backend
 from precast.server.errors import ApiError, json_response
 from precast.server.http.queue import Ticket, Traffic
-from precast.server.jobs import Planner
 from precast.server.metrics import ERROR_KEY, REPLY_KEY
 from precast.server.protocols.fields import Document
 from precast.server.protocols.replies import Reply
+from precast.server.served import EngineClient, ServedModel
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class Deferred:
     finish: Callable[[], Awaitable[Document]]
 
 
-Translate = Callable[[bytes, Planner], Reply | Deferred | Document]
+Translate = Callable[[bytes, ServedModel], Reply | Deferred | Document]
 """Reads a body, and returns what is left to do or the finished result."""
 
 Tokens = AsyncGenerator[tuple[Answer, TokenEvent], None]
@@ -49,8 +48,8 @@ _STREAM_HEADERS = [
 class Service:
     """What all requests share."""
 
-    backend: Backend
-    planner: Planner
+    backend: EngineClient
+    model: ServedModel
     traffic: Traffic
     workers: ThreadPoolExecutor
 
@@ -152,7 +151,7 @@ class _Exchange:
         return None
 
     def _plan(self, translate: Translate, body: bytes) -> Reply | Deferred | Response:
-        reply = translate(body, self._service.planner)
+        reply = translate(body, self._service.model)
         if isinstance(reply, Deferred):
             return reply
         if not isinstance(reply, Reply):
@@ -178,7 +177,7 @@ class _Exchange:
                     await self._write(self._streaming.failure(error), more=False)
 
 
-async def _read_one(backend: Backend, answers: Sequence[Answer]) -> Tokens:
+async def _read_one(backend: EngineClient, answers: Sequence[Answer]) -> Tokens:
     """Yield an answer's tokens until it finishes, which a stop string may make it do before the engine."""
     (answer,) = answers
     async with aclosing(backend.generate(answer.request)) as events:
@@ -188,7 +187,7 @@ async def _read_one(backend: Backend, answers: Sequence[Answer]) -> Tokens:
                 return
 
 
-async def _read_many(backend: Backend, answers: Sequence[Answer]) -> Tokens:
+async def _read_many(backend: EngineClient, answers: Sequence[Answer]) -> Tokens:
     """Do the same for several answers, in the order in which their tokens arrive."""
     queue: asyncio.Queue[tuple[Answer, TokenEvent | Exception]] = asyncio.Queue(len(answers))
 

@@ -1,30 +1,36 @@
 """POST /v1/messages and POST /v1/messages/count_tokens"""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
 from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
 
-from precast.runtime.chat.template import content_text
-from precast.runtime.chat.tool_prompts import call_message
-from precast.runtime.chat.tools import Tool, ToolChoice
+from precast.runtime.chat.answers import Answer, Block, Delta
+from precast.runtime.chat.messages import (
+    Markup,
+    Message,
+    Tool,
+    ToolCall,
+    ToolChoice,
+    merge_runs,
+    read_content,
+)
+from precast.runtime.chat.prompts import Chat, Effort
 from precast.runtime.errors import RequestError
-from precast.server.answers import Answer, Block, Delta, new_id
 from precast.server.errors import ApiError
-from precast.server.jobs import Amount, Chat, Planner
 from precast.server.protocols.fields import (
-    EFFORT_BUDGETS,
     ChatFields,
     Count,
     Document,
-    Effort,
     OutputFormat,
     convert,
-    output_schema,
     parse,
 )
-from precast.server.protocols.replies import Reply, named_event
+from precast.server.protocols.replies import Reply, named_event, new_id
+from precast.server.served import ServedModel
 
 
 class Turn(Struct):
@@ -104,51 +110,47 @@ class Body(ChatFields, kw_only=True):
     context_management: ContextManagement | None = None
 
 
-def create(data: bytes, planner: Planner) -> Reply:
+def create(data: bytes, model: ServedModel) -> Reply:
     body = parse(data, Body)
     if body.max_tokens is None:
         raise RequestError("max_tokens is required.", "max_tokens")
-    job = planner.chat(_chat(body), Amount(max_tokens=body.max_tokens, stop=body.stop_sequences))
-    return MessageReply(job, planner.model, body.stream)
+    output_format = (body.output_config and body.output_config.format) or body.output_format
+    options = replace(body.options(model, output_format), max_tokens=body.max_tokens, stop=body.stop_sequences)
+    return MessageReply(model.require_prompter().job(_chat(body), options), model, body.stream)
 
 
-def count_tokens(data: bytes, planner: Planner) -> Document:
-    return {"input_tokens": planner.count(_chat(parse(data, Body)))}
+def count_tokens(data: bytes, model: ServedModel) -> Document:
+    return {"input_tokens": len(model.require_prompter().encode(_chat(parse(data, Body))))}
 
 
 def _chat(body: Body) -> Chat:
     if not body.messages:
         raise RequestError("A chat needs at least one message.", "messages")
-    messages = [{"role": "system", "content": system}] if (system := content_text(body.system)) else []
-    for at, turn in enumerate(body.messages):
-        for message in _messages(turn, f"messages[{at}].content"):
-            # The protocol joins turns of one role, and many templates refuse them apart.
-            if messages and message["role"] == messages[-1]["role"] == "user":
-                message["content"] = messages.pop()["content"] + "\n" + message["content"]
-            messages.append(message)
-    last = messages[-1]
-    prefill = last["role"] == "assistant" and not last.get("tool_calls")
-    if prefill and not last["content"]:
+    messages = [Message("system", system)] if (system := read_content(body.system)) else []
+    turns = (_messages(turn, f"messages[{at}].content") for at, turn in enumerate(body.messages))
+    # The protocol joins the user's consecutive turns, and many templates refuse them apart.
+    messages += merge_runs(chain.from_iterable(turns), "user")
+    prefill = messages[-1].role == "assistant" and not messages[-1].tool_calls
+    if prefill and not messages[-1].text:
         messages, prefill = messages[:-1], False
-    config, thinking = body.output_config or OutputConfig(), body.thinking
-    budget = thinking.budget_tokens if thinking else None
-    return Chat(
-        fields=body,
+    # In this protocol there is no thinking unless it is asked for: clients read the first block as text.
+    thinking = body.thinking if body.thinking and body.thinking.type != "disabled" else None
+    chat = Chat(
         messages=messages,
         tools=[tool.tool() for tool in body.tools],
         tool_choice=_tool_choice(body.tool_choice or Choice("auto")),
-        schema=output_schema(config.format or body.output_format),
-        # In this protocol there is no thinking unless it is asked for: clients read the first block as text.
-        thinking=thinking is not None and thinking.type != "disabled",
-        reasoning_budget=EFFORT_BUDGETS.get(config.effort) if budget is None else budget,
-        continues=prefill,
+        effort=body.output_config.effort if body.output_config else None,
+        thinking=thinking is not None,
+        reasoning_budget=thinking.budget_tokens if thinking else None,
+        continue_final_message=prefill,
     )
+    return body.apply(chat)
 
 
-def _messages(turn: Turn, path: str) -> Iterator[Document]:
+def _messages(turn: Turn, path: str) -> Iterator[Message]:
     """Yield a turn's tool results, each as a message, and then the rest of it."""
     if isinstance(turn.content, str):
-        yield {"role": turn.role, "content": turn.content}
+        yield Message(turn.role, read_content(turn.content))
         return
     texts, thoughts, calls, results = [], [], [], 0
     for at, block in enumerate(turn.content):
@@ -159,16 +161,15 @@ def _messages(turn: Turn, path: str) -> Iterator[Document]:
                 pass
             case "tool_use":
                 use = convert(block, UseBlock, f"{path}[{at}]")
-                calls.append(call_message(use.id, use.name, use.input))
+                calls.append(ToolCall(use.id, use.name, use.input))
             case "tool_result":
                 result, results = convert(block, ResultBlock, f"{path}[{at}]"), results + 1
-                content = ("Error: " if result.is_error else "") + content_text(result.content)
-                yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
+                label = (Markup("Error: "),) if result.is_error else ()
+                yield Message("tool", (*label, *read_content(result.content)), tool_call_id=result.tool_use_id)
             case _:
                 texts.append(block)
     if texts or calls or not results:
-        extra = {"reasoning_content": "\n".join(thoughts) or None, "tool_calls": calls or None}
-        yield {"role": turn.role, "content": content_text(texts), **extra}
+        yield Message(turn.role, read_content(texts), "\n".join(thoughts) or None, tuple(calls))
 
 
 def _tool_choice(choice: Choice) -> ToolChoice:
@@ -246,7 +247,7 @@ class MessageReply(Reply):
     def _stop(self) -> Document:
         answer = self.answers[0]
         reason = _STOP_REASONS[answer.finish or "stop"]
-        if answer.finish == "length" and answer.tokens != answer.request.max_tokens:
+        if answer.finish == "length" and len(answer.tokens) != answer.request.max_tokens:
             reason = "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": answer.stop_string}
 

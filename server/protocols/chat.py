@@ -1,30 +1,27 @@
 """POST /v1/chat/completions and POST /apply-template"""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 
-from precast.runtime.chat.template import Message, content_text
-from precast.runtime.chat.tool_prompts import call_message
-from precast.runtime.chat.tools import Tool, ToolChoice
+from precast.runtime.chat.answers import Answer, Block, Delta
+from precast.runtime.chat.messages import Message, Tool, ToolChoice, read_message
+from precast.runtime.chat.prompts import Chat, Effort
 from precast.runtime.errors import RequestError
-from precast.server.answers import Answer, Block, Delta
-from precast.server.jobs import Amount, Chat, Planner
 from precast.server.protocols.fields import (
-    EFFORT_BUDGETS,
     ChatFields,
     Choices,
     Count,
     Document,
-    Effort,
     OutputFormat,
     TopLogprobs,
-    output_schema,
     parse,
 )
-from precast.server.protocols.openai import ChoicesReply, StreamOptions, finish_reason
+from precast.server.protocols.openai import ChoicesReply, StreamOptions
 from precast.server.protocols.replies import Reply, logprob_entries
+from precast.server.served import ServedModel
 
 
 class Function(Struct):
@@ -103,36 +100,34 @@ class Body(ChatFields, kw_only=True):
     stream_options: StreamOptions | None = None
 
 
-def create(data: bytes, planner: Planner) -> Reply:
+def create(data: bytes, model: ServedModel) -> Reply:
     body = parse(data, Body)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-    amount = Amount(
+    options = replace(
+        body.options(model, body.response_format),
         max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
         choices=body.n,
         stop=body.stop,
         logprobs=body.top_logprobs if body.logprobs else None,
     )
-    return ChatReply(planner.chat(_chat(body), amount), planner.model, body.stream, body.stream_options)
+    return ChatReply(model.require_prompter().job(_chat(body), options), model, body.stream, body.stream_options)
 
 
-def apply_template(data: bytes, planner: Planner) -> Document:
-    return {"prompt": planner.render(_chat(parse(data, Body)))}
+def apply_template(data: bytes, model: ServedModel) -> Document:
+    return {"prompt": model.require_prompter().render(_chat(parse(data, Body)))}
 
 
 def _chat(body: Body) -> Chat:
-    effort = body.reasoning_effort or (body.reasoning.effort if body.reasoning else None)
-    return Chat(
-        fields=body,
+    chat = Chat(
         messages=[_message(message) for message in body.messages],
         tools=[tool.function.tool() for tool in body.tools],
         tool_choice=_tool_choice(body),
-        schema=output_schema(body.response_format),
-        thinking=None if effort is None else effort != "none",
-        reasoning_budget=EFFORT_BUDGETS.get(effort),
+        effort=body.reasoning_effort or (body.reasoning.effort if body.reasoning else None),
         add_generation_prompt=body.add_generation_prompt,
-        continues=body.continue_final_message,
+        continue_final_message=body.continue_final_message,
     )
+    return body.apply(chat)
 
 
 def _message(message: ChatMessage) -> Message:
@@ -141,18 +136,7 @@ def _message(message: ChatMessage) -> Message:
             raise RequestError(f"A message's {name!r} is not supported. Use text and tool_calls.", "messages")
     if message.content is None and message.role != "assistant":
         raise RequestError(f"A message with the role {message.role!r} needs content.", "messages")
-    calls = [
-        call_message(call.id or "", call.function.name, call.function.arguments or {})
-        for call in message.tool_calls or ()
-    ]
-    return {
-        "role": "system" if message.role == "developer" else message.role,
-        "content": content_text(message.content or message.refusal),
-        "name": message.name,
-        "reasoning_content": message.reasoning_content or message.reasoning,
-        "tool_calls": calls or None,
-        "tool_call_id": message.tool_call_id,
-    }
+    return read_message(to_builtins(message) | {"content": message.content or message.refusal, "refusal": None})
 
 
 def _tool_choice(body: Body) -> ToolChoice:
@@ -183,13 +167,13 @@ class ChatReply(ChoicesReply):
         if calls:
             message["tool_calls"] = calls
         logprobs = self._logprobs(answer, 0)
-        return {"index": answer.index, "message": message, "logprobs": logprobs, "finish_reason": finish_reason(answer)}
+        return {"index": answer.index, "message": message, "logprobs": logprobs, "finish_reason": answer.finish_reason}
 
     def opening(self) -> bytes:
         return b"".join(self._chunk(answer, {"role": "assistant", "content": ""}) for answer in self.answers)
 
     def update(self, answer: Answer, deltas: Sequence[Delta]) -> bytes:
-        logprobs = self._logprobs(answer, max(answer.tokens - 1, 0))
+        logprobs = self._logprobs(answer, max(len(answer.tokens) - 1, 0))
         if logprobs and not logprobs["content"]:
             logprobs = None
         events = b""
@@ -198,7 +182,7 @@ class ChatReply(ChoicesReply):
             logprobs = None
         if logprobs:
             events += self._chunk(answer, {}, logprobs)
-        return events + self._chunk(answer, {}, None, finish_reason(answer)) if answer.finish else events
+        return events + self._chunk(answer, {}, None, answer.finish_reason) if answer.finish else events
 
     def _chunk(
         self, answer: Answer, delta: Document, logprobs: Document | None = None, finish: str | None = None

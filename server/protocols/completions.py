@@ -1,32 +1,32 @@
 """POST /v1/completions"""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+from precast.runtime.chat.answers import Answer, Delta
+from precast.runtime.chat.prompts import Job, completion_job
 from precast.runtime.chat.tokenizer import Detokenizer, Tokenizer
 from precast.runtime.errors import RequestError
 from precast.runtime.request import Logprob
 from precast.server import limits
-from precast.server.answers import Answer, Delta
-from precast.server.backend import Model
-from precast.server.jobs import Amount, Job, Planner
 from precast.server.protocols.fields import (
     Choices,
     Count,
     Document,
-    Fields,
+    GenerationFields,
     OutputFormat,
     TopLogprobs,
-    output_schema,
     parse,
 )
-from precast.server.protocols.openai import ChoicesReply, StreamOptions, finish_reason
+from precast.server.protocols.openai import ChoicesReply, StreamOptions
 from precast.server.protocols.replies import Reply, token_name
+from precast.server.served import ServedModel
 
 Prompt = str | list[int]
 
 
-class Body(Fields, kw_only=True):
+class Body(GenerationFields, kw_only=True):
     prompt: str | list[str | int | list[int]]
     max_tokens: Count = 16
     n: Choices = 1
@@ -39,23 +39,27 @@ class Body(Fields, kw_only=True):
     stream_options: StreamOptions | None = None
 
 
-def create(data: bytes, planner: Planner) -> Reply:
+def create(data: bytes, model: ServedModel) -> Reply:
     body = parse(data, Body)
     if body.best_of not in (None, 1, body.n):
         raise RequestError("best_of is not supported. Ask for n answers with logprobs, and pick one.", "best_of")
     prompts = _prompts(body.prompt)
     limits.check_size("n times the number of prompts", body.n * len(prompts), limits.ANSWERS, "prompt")
-    encode = planner.model.tokenizer.encode
+    encode = model.tokenizer.encode
     ids = [encode(prompt, body.add_special_tokens) if isinstance(prompt, str) else prompt for prompt in prompts]
     score_prompt = body.echo and body.logprobs is not None
     if score_prompt:
         scored = body.n * sum(map(len, ids)) * (1 + (body.logprobs or 0))
         limits.check_size("The number of prompt logprobs", scored, limits.SCORED_LOGPROBS, "logprobs")
-    amount = Amount(
-        max_tokens=body.max_tokens, choices=body.n, stop=body.stop, logprobs=body.logprobs, score_prompt=score_prompt
+    options = replace(
+        body.options(model, body.response_format),
+        max_tokens=body.max_tokens,
+        choices=body.n,
+        stop=body.stop,
+        logprobs=body.logprobs,
+        score_prompt=score_prompt,
     )
-    job = planner.completion(ids, body, amount, output_schema(body.response_format))
-    return CompletionReply(job, planner.model, body, prompts)
+    return CompletionReply(completion_job(ids, options), model, body, prompts)
 
 
 def _prompts(prompt: str | list[Any]) -> list[Prompt]:
@@ -87,7 +91,7 @@ class _LogprobTable:
             special = self._tokenizer.special.intersection(ids)
             written = {token for token in special if token_name(self._tokenizer, token) in self._prompt}
             detokenizer = Detokenizer(self._tokenizer, continues=False, shown=written)
-            for token, logprob in zip(ids, (None, *answer.prompt_logprobs), strict=True):
+            for token, logprob in zip(ids, (None, *(answer.prompt_logprobs or ())), strict=True):
                 rows.append(self._row(token, logprob, offset))
                 offset += len(detokenizer.push(token))
         # A final stop token is listed too: evaluation harnesses drop the last row without looking at it.
@@ -113,7 +117,7 @@ class CompletionReply(ChoicesReply):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, job: Job, model: Model, body: Body, prompts: Sequence[Prompt]) -> None:
+    def __init__(self, job: Job, model: ServedModel, body: Body, prompts: Sequence[Prompt]) -> None:
         super().__init__(job, model, body.stream, body.stream_options)
         self._body = body
         self._prompts = prompts
@@ -123,7 +127,7 @@ class CompletionReply(ChoicesReply):
         return self._choice(answer, answer.text(), first=True)
 
     def update(self, answer: Answer, deltas: Sequence[Delta]) -> bytes:
-        choice = self._choice(answer, "".join([delta.text for delta in deltas]), first=answer.tokens <= 1)
+        choice = self._choice(answer, "".join([delta.text for delta in deltas]), first=len(answer.tokens) <= 1)
         return self.chunk(choice) if choice["text"] or choice["logprobs"] or answer.finish else b""
 
     def _choice(self, answer: Answer, text: str, first: bool) -> Document:
@@ -134,4 +138,4 @@ class CompletionReply(ChoicesReply):
             self._tables[answer.index] = _LogprobTable(tokenizer, answer, prompt, body.echo)
             text = prompt + text if body.echo else text
         logprobs = None if body.logprobs is None else self._tables[answer.index].take()
-        return {"index": answer.index, "text": text, "logprobs": logprobs, "finish_reason": finish_reason(answer)}
+        return {"index": answer.index, "text": text, "logprobs": logprobs, "finish_reason": answer.finish_reason}

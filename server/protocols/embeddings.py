@@ -15,9 +15,9 @@ from precast.runtime.engine.embedder import Embedder, is_one_input
 from precast.runtime.errors import RequestError
 from precast.runtime.request import EngineStats, Request, TokenEvent
 from precast.server import limits
-from precast.server.backend import Model
 from precast.server.http.endpoint import Deferred
 from precast.server.protocols.fields import Document, parse
+from precast.server.served import ServedModel
 
 TURN_TOKENS = 256
 """A request gives way to the others, or notices that its client has gone, after about this many tokens."""
@@ -61,7 +61,7 @@ class _Work:
 class Encodes(ABC):
     """A backend that gives embeddings, and refuses all else."""
 
-    model: Model
+    model: ServedModel
 
     @abstractmethod
     def create(self, data: bytes, *_: object) -> Deferred: ...
@@ -82,7 +82,7 @@ class EncoderBackend(Encodes):
     healthy = True
 
     def __init__(self, embedder: Embedder, alias: str | None) -> None:
-        self.model = Model.of(embedder.bundle.manifest, embedder.tokenizer, embedder.context, alias)
+        self.model = ServedModel.of(embedder.bundle.manifest, embedder.tokenizer, embedder.context, alias)
         self._embedder = embedder
         self._thread = ThreadPoolExecutor(1, "precast-encoder")
         self._requests = self._tokens = 0

@@ -9,19 +9,17 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
+from precast.runtime.chat.prompts import Chat, GenerationOptions
 from precast.runtime.errors import RequestError
 from precast.runtime.request import Sampling
 from precast.server import limits
+from precast.server.served import ServedModel
 
 Body = TypeVar("Body", bound=Struct)
 Document = dict[str, Any]
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Choices = Annotated[int, Meta(ge=1, le=limits.CHOICES)]
 TopLogprobs = Annotated[int, Meta(ge=0, le=limits.TOP_LOGPROBS)]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-
-EFFORT_BUDGETS: dict[Effort | None, int] = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
-"""Tokens of reasoning. Higher efforts have no limit."""
 
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     # OpenAI
@@ -105,7 +103,24 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 """Fields that would change the answer, each with the values at which it would not. A route's own are exempt."""
 
 
-class Fields(Struct, kw_only=True):
+class JsonSchema(Struct):
+    schema: Document | None = None
+
+
+class OutputFormat(JsonSchema, kw_only=True):
+    """Chat completions nest the schema under `json_schema`, and the other protocols do not."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    def required_schema(self) -> Document | None:
+        schema = (self.json_schema or self).schema
+        if schema is None and self.type == "json_schema":
+            raise RequestError('An output format of type "json_schema" needs a "schema".', "response_format")
+        return None if self.type == "text" else {"type": "object"} if schema is None else schema
+
+
+class GenerationFields(Struct, kw_only=True):
     """What every generating route takes. A sampling field that is left out has the model's default."""
 
     stream: bool = False
@@ -134,7 +149,23 @@ class Fields(Struct, kw_only=True):
     xtc_threshold: float | None = None
     logit_bias: dict[int, float] | None = None
 
-    def sampling(self, defaults: Sampling) -> Sampling:
+    def options(self, model: ServedModel, output_format: OutputFormat | None) -> GenerationOptions:
+        """Return what these fields ask for. A route adds its own, such as the number of tokens."""
+        schema = output_format.required_schema() if output_format else None
+        if sum(value is not None for value in (schema, self.json_schema, self.regex, self.grammar or None)) > 1:
+            raise RequestError("Give only one of an output format, json_schema, regex and grammar.", "response_format")
+        limits.check_size("The grammar's length", len(self.grammar), limits.WRITTEN_GRAMMAR_CHARACTERS, "grammar")
+        return GenerationOptions(
+            sampling=self._sampling(model.default_sampling),
+            seed=None if self.seed == -1 else self.seed,
+            ignore_eos=self.ignore_eos,
+            cache_salt=self.cache_salt,
+            json_schema=self.json_schema if schema is None else schema,
+            regex=self.regex,
+            grammar=self.grammar,
+        )
+
+    def _sampling(self, defaults: Sampling) -> Sampling:
         given = {field.name: getattr(self, field.name) for field in dataclasses.fields(Sampling)}
         # How llama-server's and vLLM's clients spell two of them.
         if self.repetition_penalty is None:
@@ -144,32 +175,19 @@ class Fields(Struct, kw_only=True):
         return dataclasses.replace(defaults, **{name: value for name, value in given.items() if value is not None})
 
 
-class ChatFields(Fields, kw_only=True):
+class ChatFields(GenerationFields, kw_only=True):
     """What every route that renders the chat template takes."""
 
     chat_template_kwargs: Document = {}
     reasoning_budget: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
     thinking_budget_tokens: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
 
-
-class JsonSchema(Struct):
-    schema: Document | None = None
-
-
-class OutputFormat(JsonSchema, kw_only=True):
-    """Chat completions nest the schema under `json_schema`, and the other protocols do not."""
-
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
-
-
-def output_schema(form: OutputFormat | None) -> Document | None:
-    if form is None or form.type == "text":
-        return None
-    schema = (form.json_schema or form).schema
-    if schema is None and form.type == "json_schema":
-        raise RequestError('An output format of type "json_schema" needs a "schema".', "response_format")
-    return {"type": "object"} if schema is None else schema
+    def apply(self, chat: Chat) -> Chat:
+        """Return a chat with these fields in it. A budget given here overrides the protocol's own."""
+        limits.check_size("The number of tools", len(chat.tools), limits.TOOLS, "tools")
+        budgets = (self.reasoning_budget, self.thinking_budget_tokens, chat.reasoning_budget)
+        budget = next((each for each in budgets if each is not None), None)
+        return dataclasses.replace(chat, chat_template_kwargs=self.chat_template_kwargs, reasoning_budget=budget)
 
 
 def parse(data: bytes, shape: type[Body], unsupported: Mapping[str, tuple[Any, ...]] = UNSUPPORTED) -> Body:

@@ -5,20 +5,16 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from precast.server.answers import Answer, new_id
-from precast.server.backend import Model
+from precast.runtime.chat.answers import Answer
+from precast.runtime.chat.prompts import Job
 from precast.server.errors import ApiError
-from precast.server.jobs import Job
 from precast.server.protocols.fields import Document
-from precast.server.protocols.replies import Reply, data_event
+from precast.server.protocols.replies import Reply, data_event, new_id
+from precast.server.served import ServedModel
 
 
 class StreamOptions(Struct):
     include_usage: bool | None = None
-
-
-def finish_reason(answer: Answer) -> str | None:
-    return "stop" if answer.finish == "stop_string" else answer.finish
 
 
 class ChoicesReply(Reply):
@@ -28,7 +24,7 @@ class ChoicesReply(Reply):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, job: Job, model: Model, stream: bool, options: StreamOptions | None) -> None:
+    def __init__(self, job: Job, model: ServedModel, stream: bool, options: StreamOptions | None) -> None:
         super().__init__(job, model, stream)
         self._include_usage = bool(options and options.include_usage)
         self._unfinished = len(self.answers)

@@ -1,5 +1,6 @@
 """What a protocol has to supply to answer a request."""
 
+import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -7,15 +8,20 @@ from typing import Any
 
 import msgspec
 
+from precast.runtime.chat.answers import Answer, Delta
+from precast.runtime.chat.prompts import Job
 from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.request import Logprob, TokenEvent
-from precast.server.answers import Answer, Delta
-from precast.server.backend import Model
+from precast.server import limits
 from precast.server.errors import ApiError
-from precast.server.jobs import Job
 from precast.server.protocols.fields import Document
+from precast.server.served import ServedModel
 
 _encode = msgspec.json.Encoder().encode
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
 
 
 def data_event(document: Any) -> bytes:
@@ -50,10 +56,11 @@ def logprob_entries(tokenizer: Tokenizer, logprobs: Sequence[tuple[int, Logprob]
 class Reply(ABC):
     """The answers to one HTTP request. A subclass spells them, whole or as server-sent events."""
 
-    def __init__(self, job: Job, model: Model, stream: bool) -> None:
+    def __init__(self, job: Job, model: ServedModel, stream: bool) -> None:
+        limits.check_job(job)
         self.model = model
         self.stream = stream
-        self.answers = [Answer(index, request, job, model.tokenizer) for index, request in enumerate(job.requests)]
+        self.answers = [Answer(job, model.tokenizer, index) for index in range(len(job.requests))]
         self.created = int(time.time())
         self.started_at = self.first_token_at = self.last_token_at = time.perf_counter()
 
@@ -93,7 +100,7 @@ class Reply(ABC):
 
     @property
     def output_tokens(self) -> int:
-        return sum(answer.tokens for answer in self.answers)
+        return sum(len(answer.tokens) for answer in self.answers)
 
     @property
     def reasoning_tokens(self) -> int:

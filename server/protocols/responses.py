@@ -1,32 +1,29 @@
 """POST /v1/responses and POST /v1/responses/input_tokens. No response is stored."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from precast.runtime.chat.template import content_text
-from precast.runtime.chat.tool_prompts import call_message
-from precast.runtime.chat.tools import ToolChoice
+from precast.runtime.chat.answers import Answer, Block, Delta
+from precast.runtime.chat.messages import Message, ToolCall, ToolChoice, merge_runs, read_content
+from precast.runtime.chat.prompts import Chat, Job
 from precast.runtime.errors import RequestError
-from precast.server.answers import Answer, Block, Delta, new_id
-from precast.server.backend import Model
 from precast.server.errors import ApiError
-from precast.server.jobs import Amount, Chat, Job, Planner
 from precast.server.protocols.chat import Function, Thinking
 from precast.server.protocols.fields import (
-    EFFORT_BUDGETS,
     ChatFields,
     Count,
     Document,
     OutputFormat,
     TopLogprobs,
     convert,
-    output_schema,
     parse,
 )
-from precast.server.protocols.replies import Reply, logprob_entries, named_event
+from precast.server.protocols.replies import Reply, logprob_entries, named_event, new_id
+from precast.server.served import ServedModel
 
 
 class FunctionTool(Function, tag="function", tag_field="type"):
@@ -82,60 +79,47 @@ class Body(ChatFields, kw_only=True):
     metadata: Document | None = None
 
 
-def create(data: bytes, planner: Planner) -> Reply:
+def create(data: bytes, model: ServedModel) -> Reply:
     body = parse(data, Body)
     wants_logprobs = body.top_logprobs or "message.output_text.logprobs" in body.include
-    amount = Amount(max_tokens=body.max_output_tokens, logprobs=body.top_logprobs if wants_logprobs else None)
-    return ResponsesReply(planner.chat(_chat(body), amount), planner.model, body)
+    options = replace(
+        body.options(model, body.text.format if body.text else None),
+        max_tokens=body.max_output_tokens,
+        logprobs=body.top_logprobs if wants_logprobs else None,
+    )
+    return ResponsesReply(model.require_prompter().job(_chat(body), options), model, body)
 
 
-def input_tokens(data: bytes, planner: Planner) -> Document:
-    return {"object": "response.input_tokens", "input_tokens": planner.count(_chat(parse(data, Body)))}
+def input_tokens(data: bytes, model: ServedModel) -> Document:
+    prompt = model.require_prompter().encode(_chat(parse(data, Body)))
+    return {"object": "response.input_tokens", "input_tokens": len(prompt)}
 
 
 def _chat(body: Body) -> Chat:
-    messages: list[Document] = [{"role": "system", "content": body.instructions}] if body.instructions else []
+    messages = [Message("system", read_content(body.instructions))] if body.instructions else []
     items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
-    for at, item in enumerate(items):
-        _add_item(messages, item, f"input[{at}]")
-    effort = body.reasoning.effort if body.reasoning else None
-    return Chat(
-        fields=body,
-        messages=messages,
-        tools=[tool.tool() for tool in body.tools],
-        tool_choice=_tool_choice(body),
-        schema=output_schema(body.text.format if body.text else None),
-        thinking=None if effort is None else effort != "none",
-        reasoning_budget=EFFORT_BUDGETS.get(effort),
-    )
+    read = filter(None, (_message(item, f"input[{at}]") for at, item in enumerate(items)))
+    # An assistant's reasoning, text and calls are separate items here, but one message to a template.
+    messages += merge_runs(read, "assistant")
+    tools, effort = [tool.tool() for tool in body.tools], body.reasoning.effort if body.reasoning else None
+    return body.apply(Chat(messages=messages, tools=tools, tool_choice=_tool_choice(body), effort=effort))
 
 
-def _add_item(messages: list[Document], item: Document, path: str) -> None:
-    def assistant_turn() -> Document:
-        """An assistant's reasoning, text and calls are separate items here, but one message to a template."""
-        if not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": ""})
-        return messages[-1]
-
+def _message(item: Document, path: str) -> Message | None:
     match item.get("type") or "message":
         case "message":
             message = convert(item, MessageItem, path)
-            text = content_text(message.content)
-            if message.role == "assistant":
-                turn = assistant_turn()
-                turn["content"] = "\n".join(filter(None, (turn["content"], text)))
-            else:
-                messages.append({"role": "user" if message.role == "user" else "system", "content": text})
+            return Message(message.role, read_content(message.content))
         case "reasoning":
             reasoning = convert(item, ReasoningItem, path)
-            if parts := reasoning.content or reasoning.summary:
-                assistant_turn()["reasoning_content"] = "\n".join(part.text for part in parts)
+            parts = reasoning.content or reasoning.summary
+            return Message("assistant", reasoning="\n".join(part.text for part in parts)) if parts else None
         case "function_call":
             call = convert(item, CallItem, path)
-            assistant_turn().setdefault("tool_calls", []).append(call_message(call.call_id, call.name, call.arguments))
+            return Message("assistant", tool_calls=(ToolCall.of(call.call_id, call.name, call.arguments),))
         case "function_call_output":
             result = convert(item, ResultItem, path)
-            messages.append({"role": "tool", "tool_call_id": result.call_id, "content": content_text(result.output)})
+            return Message("tool", read_content(result.output), tool_call_id=result.call_id)
         case other:
             raise RequestError(
                 f"Input items of type {other!r:.60} are not supported. Nothing is stored here: "
@@ -159,7 +143,7 @@ _EVENT_NAMES = {"reasoning": "reasoning_text", "text": "output_text", "call": "f
 
 
 class ResponsesReply(Reply):
-    def __init__(self, job: Job, model: Model, body: Body) -> None:
+    def __init__(self, job: Job, model: ServedModel, body: Body) -> None:
         super().__init__(job, model, body.stream)
         self._body = body
         self._answer = self.answers[0]
@@ -260,7 +244,7 @@ class ResponsesReply(Reply):
     def _new_logprobs(self) -> list[Document]:
         if not self._answer.logprobs:
             return []
-        start, self._logprobs_sent = max(self._logprobs_sent, self._answer.reasoning_tokens), self._answer.tokens
+        start, self._logprobs_sent = max(self._logprobs_sent, self._answer.reasoning_tokens), len(self._answer.tokens)
         return logprob_entries(self.model.tokenizer, self._answer.visible_logprobs(start))
 
     def _added(self, block: Block) -> bytes:

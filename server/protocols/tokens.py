@@ -3,8 +3,8 @@
 from msgspec import Struct
 
 from precast.runtime.errors import RequestError
-from precast.server.jobs import Planner
 from precast.server.protocols.fields import Count, Document, parse
+from precast.server.served import ServedModel
 
 
 class TokenizeBody(Struct):
@@ -19,8 +19,8 @@ class DetokenizeBody(Struct):
     tokens: list[Count]
 
 
-def tokenize(data: bytes, planner: Planner) -> Document:
-    body, tokenizer = parse(data, TokenizeBody, {"parse_special": (True,), "messages": ()}), planner.model.tokenizer
+def tokenize(data: bytes, model: ServedModel) -> Document:
+    body, tokenizer = parse(data, TokenizeBody, {"parse_special": (True,), "messages": ()}), model.tokenizer
     if body.content is not None:
         ids = tokenizer.encode(body.content, body.add_special or bool(body.add_special_tokens))
     elif body.prompt is not None:
@@ -33,8 +33,8 @@ def tokenize(data: bytes, planner: Planner) -> Document:
     return {"tokens": [pieces[token] for token in ids], "count": len(ids)}
 
 
-def detokenize(data: bytes, planner: Planner) -> Document:
-    ids, tokenizer = parse(data, DetokenizeBody, {}).tokens, planner.model.tokenizer
+def detokenize(data: bytes, model: ServedModel) -> Document:
+    ids, tokenizer = parse(data, DetokenizeBody, {}).tokens, model.tokenizer
     if (largest := max(ids, default=0)) >= tokenizer.size:
         raise RequestError(f"There is no token {largest}: the vocabulary has {tokenizer.size}.", "tokens")
     text = tokenizer.decode(ids, skip_special_tokens=False)

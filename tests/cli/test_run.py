@@ -43,8 +43,9 @@ def test_one_prompt_prints_only_its_answer(run, model):
     assert (result.exit_code, result.stdout_bytes, result.stderr) == (0, line(expected), "")
 
 
-def test_a_raw_prompt_can_come_from_standard_input(run, model):
-    result = run("-", "--raw", *FLAGS, stdin="\ufeffone\ntwo".encode())
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_raw_prompt_can_come_from_standard_input(run, model, encoding):
+    result = run("-", "--raw", *FLAGS, stdin="one\ntwo".encode(encoding))
     assert result.stdout_bytes == line(model.generate("one\ntwo", **OPTIONS))
 
 
@@ -73,7 +74,7 @@ def test_a_repl_that_fills_the_context_drops_its_oldest_turns_and_says_so(run):
         (["hello", "--max-context", "5000"], None, "1024"),
         (["hello", "--kv-cache-tokens", str(10**12)], None, "of memory is available"),
         ([""], None, "empty"),
-        (["-"], b"\xff\xfe", "UTF-8"),
+        (["-"], b"caf\xe9", "UTF-8"),
     ],
 )
 def test_a_mistake_is_one_message(run, arguments, stdin, message):

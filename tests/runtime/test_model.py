@@ -11,7 +11,11 @@ import pytest
 import precast.runtime
 from precast.compiler import compile
 from precast.runtime import BundleError, ContextLengthError, GenerationError, Model, Options, RequestError
-from precast.runtime.request import Sampling
+from precast.runtime.chat.prompts import Prompter
+from precast.runtime.chat.template import ChatTemplate
+from precast.runtime.engine.engine import Engine
+from precast.runtime.request import Sampling, TokenEvent
+from support import templates
 from support.checkpoints import write_tiny_checkpoint
 from support.commands import output_of
 
@@ -53,6 +57,31 @@ def test_a_chat_reads_its_template(model):
     prompt = "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"
     assert model.encode(HELLO) == model.encode(prompt)
     assert model.chat(HELLO, **FEW).logprobs == model.generate(prompt, **FEW).logprobs
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "reasoning", "content"),
+    [
+        (None, "<think>\nOne. Two.\n</think>\n\nThree. Four.", "One. Two.", "Three. Four."),
+        (" Four", "<think>\nOne. Two.\n</think>\n\nThree.", "One. Two.", "Three."),
+        (" Two", "<think>\nOne.", "One.", ""),
+    ],
+)
+def test_text_is_all_that_was_written_and_its_parts_come_beside_it(model, monkeypatch, stop, text, reasoning, content):
+    def say(engine, request, deliver):
+        for token in model.encode("<think>\nOne. Two.\n</think>\n\nThree. Four."):
+            deliver(TokenEvent(token=token))
+        deliver(TokenEvent(token=0, finish="stop"))
+        return lambda: None
+
+    monkeypatch.setattr(Engine, "submit", say)
+    monkeypatch.setattr(model, "_prompter", Prompter(ChatTemplate(templates.QWEN, {}), model._engine.tokenizer))
+    stream = model.stream_chat(HELLO, stop=stop)
+    assert "".join(stream) == text
+    for completion in (model.chat(HELLO, stop=stop), stream.completion):
+        assert (completion.text, completion.reasoning, completion.content) == (text, reasoning, content)
+    raw = model.generate("one", stop=stop)
+    assert (raw.text, raw.reasoning, raw.content) == (text, "", text)
 
 
 def test_an_answer_reports_the_seed_that_repeats_it(model):

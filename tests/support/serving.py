@@ -17,14 +17,15 @@ import openai
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
+from precast.runtime.chat.prompts import Prompter
 from precast.runtime.chat.template import ChatTemplate
 from precast.runtime.errors import ContextLengthError
 from precast.runtime.request import EngineStats, Logprob, Sampling, TokenEvent
 from precast.server.app import create_app
-from precast.server.backend import Model
-from precast.server.http import listener as listening
 from precast.server.http.access import Access
+from precast.server.http.listener import listen, url_of
 from precast.server.http.queue import Traffic
+from precast.server.served import ServedModel
 from support import templates
 from support.commands import PRECAST
 from support.vocabularies import END, byte_level, guides_for, speak
@@ -171,10 +172,10 @@ class ScriptedModel:
 def serve_scripted(template=templates.QWEN, max_queue=64, **access):
     """Yield clients of the application, run on a thread, with its `model`."""
     backend = ScriptedModel()
-    model = Model(
+    model = ServedModel(
         name="org/scripted",
         tokenizer=backend.tokenizer,
-        template=template and ChatTemplate(template, {}),
+        prompter=template and Prompter(ChatTemplate(template, {}), backend.tokenizer),
         context=backend.context,
         default_sampling=Sampling(temperature=0.6, top_k=20),
     )
@@ -182,8 +183,8 @@ def serve_scripted(template=templates.QWEN, max_queue=64, **access):
     options = {"loop": "asyncio", "http": "h11", "ws": "none", "lifespan": "off", "timeout_graceful_shutdown": 1}
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, **options))
     with (
-        listening.listen("127.0.0.1", 0) as listener,
-        contextlib.closing(Clients(listening.url_of(listener))) as clients,
+        listen("127.0.0.1", 0) as listener,
+        contextlib.closing(Clients(url_of(listener))) as clients,
     ):
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

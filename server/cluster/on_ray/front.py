@@ -10,21 +10,21 @@ from precast.runtime.bundle.manifest import TOKENIZER
 from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.engine.admission import Admission
 from precast.server.app import create_app
-from precast.server.backend import Model
 from precast.server.cluster.backend import Decoders, Encoders
 from precast.server.cluster.on_ray.link import RayLink
 from precast.server.cluster.plan import Plan
 from precast.server.http.access import Access, read_key
 from precast.server.http.queue import Traffic
+from precast.server.served import ServedModel
 from precast.server.startup import prepare
 
 
-def connect(plan: Plan, handle: DeploymentHandle[Any], template: str | None) -> tuple[Decoders | Encoders, Model]:
+def connect(plan: Plan, handle: DeploymentHandle[Any], template: str | None) -> tuple[Decoders | Encoders, ServedModel]:
     """The bundle is read for its tokenizer and template, and need not be one that runs on this machine."""
     contents, link, context = plan.open(), RayLink(handle), plan.settings.max_context
     assert context is not None
     manifest, tokenizer = contents.manifest, Tokenizer(contents.text(TOKENIZER))
-    model = Model.of(manifest, tokenizer, context, plan.alias, template or contents.chat_template())
+    model = ServedModel.of(manifest, tokenizer, context, plan.alias, template or contents.chat_template())
     if contents.encoder():
         return Encoders(link, plan.fingerprint, model), model
     return Decoders(link, plan.fingerprint, Admission.of(manifest, tokenizer, context)), model

@@ -21,11 +21,11 @@ from ray.serve.handle import DeploymentHandle
 from precast.runtime.errors import PrecastError, SettingsError
 from precast.runtime.host.resources import available_memory, usable_cores
 from precast.runtime.settings import EngineSettings
-from precast.server.backend import Model
 from precast.server.cluster.backend import Decoders, Encoders
 from precast.server.cluster.on_ray import application, front
 from precast.server.cluster.on_ray.confinement import leave_out_dashboard
 from precast.server.cluster.plan import Plan, threads_each
+from precast.server.served import ServedModel
 
 _OBJECT_STORE_BYTES = 100_000_000
 """Only long prompts pass through it. Ray would take 30% of the machine's memory."""
@@ -47,7 +47,7 @@ class Launch:
     grace_period: float
 
     @contextmanager
-    def running(self, say: Callable[[str], None]) -> Iterator[tuple[Decoders | Encoders, Model]]:
+    def running(self, say: Callable[[str], None]) -> Iterator[tuple[Decoders | Encoders, ServedModel]]:
         with ExitStack() as stack:
             plan = self._start_cluster(stack, say) if self.address is None else self._join_cluster(stack, say)
             # Ray has put in a handler of its own, which exits at once. This one unwinds, as Ctrl-C does.

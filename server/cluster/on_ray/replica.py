@@ -10,10 +10,10 @@ import ray
 from ray import serve
 
 from precast.runtime.bundle.bundle import Bundle
-from precast.runtime.device.lean import import_lean_runtime
 from precast.runtime.engine.embedder import Embedder
 from precast.runtime.engine.engine import Engine
 from precast.runtime.errors import GenerationError
+from precast.runtime.host.tvm_runtime import import_lean_runtime
 from precast.server.cluster.messages import Attempt, Message, Report
 from precast.server.cluster.on_ray.confinement import keep_replica_on_loopback
 from precast.server.cluster.plan import Plan, memory_share

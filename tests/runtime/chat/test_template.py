@@ -2,12 +2,21 @@ from datetime import datetime
 
 import pytest
 
+from precast.runtime.chat.messages import read_message
+from precast.runtime.chat.prompts import Chat, Prompter
 from precast.runtime.chat.template import ChatTemplate
 from precast.runtime.errors import PrecastError, RequestError
 from support.checkpoints import CHAT_TEMPLATE
 from support.vocabularies import sentencepiece
 
-MESSAGES = [{"role": "user", "content": "<é>"}, {"role": "assistant", "content": "b"}, {"role": "user", "content": "c"}]
+
+def read(*messages):
+    return [read_message(message) for message in messages]
+
+
+MESSAGES = read(
+    {"role": "user", "content": "<é>"}, {"role": "assistant", "content": "b"}, {"role": "user", "content": "c"}
+)
 
 # The results are those of transformers 5.27.
 RENDERED = {
@@ -49,7 +58,7 @@ def test_syntax_error_names_its_line():
 
 def test_bos_from_the_template_is_the_only_one():
     template = ChatTemplate("{{ bos_token }}{{ messages[0].content }}", {"bos_token": "<s>"})
-    ids = template.encode(sentencepiece(), MESSAGES)
+    ids = Prompter(template, sentencepiece()).encode(Chat(messages=MESSAGES))
     assert ids[0] == 1
     assert ids.count(1) == 1
 
@@ -57,10 +66,10 @@ def test_bos_from_the_template_is_the_only_one():
 def test_text_parts_give_the_prompt_of_the_plain_string():
     template = ChatTemplate(CHAT_TEMPLATE, {})
     parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
-    assert template.render([{"role": "user", "content": parts[:1]}]) == template.render(
-        [{"role": "user", "content": "one"}]
+    assert template.render(read({"role": "user", "content": parts[:1]})) == template.render(
+        read({"role": "user", "content": "one"})
     )
-    assert "one\ntwo" in template.render([{"role": "user", "content": parts}])
+    assert "one\ntwo" in template.render(read({"role": "user", "content": parts}))
 
 
 @pytest.mark.parametrize(
@@ -68,17 +77,24 @@ def test_text_parts_give_the_prompt_of_the_plain_string():
     [
         ([], "at least one"),
         (["hello"], "role"),
+        ([{"role": "assistant", "tool_calls": ["get"]}], "tool_calls"),
         ([{"role": "user", "content": 5}], "string or a list"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "image_url"),
     ],
 )
 def test_bad_messages_are_named(messages, problem):
     with pytest.raises(RequestError, match=problem):
-        ChatTemplate(CHAT_TEMPLATE, {}).render(messages)
+        ChatTemplate(CHAT_TEMPLATE, {}).render(read(*messages))
 
 
 def test_last_message_can_be_continued():
-    messages = [{"role": "assistant", "content": "It is "}]
+    messages = read({"role": "assistant", "content": "It is "})
     assert ChatTemplate(CHAT_TEMPLATE, {}).render(messages, continue_final_message=True).endswith("assistant\nIt is ")
     trimming = ChatTemplate("{{ messages[0].content | trim }}</s>", {})
     assert trimming.render(messages, continue_final_message=True) == "It is"
+
+
+def test_a_messages_other_fields_and_roles_reach_the_template():
+    template = ChatTemplate("{% for m in messages %}{{ m.role }} {{ m.title }} {{ m.thinking }};{% endfor %}", {})
+    messages = read({"role": "document", "title": "A"}, {"role": "assistant", "reasoning_content": "B"})
+    assert template.render(messages) == "document A ;assistant  B;"

@@ -5,8 +5,11 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from precast.runtime.chat.tokenizer import Scanner, TextStream, Tokenizer
+from precast.runtime.chat.answers import Answer
+from precast.runtime.chat.prompts import Job
+from precast.runtime.chat.tokenizer import Scanner, Tokenizer
 from precast.runtime.errors import BundleError, RequestError
+from precast.runtime.request import Request, Sampling, TokenEvent
 from support.vocabularies import byte_level, byte_level_json, sentencepiece, sentencepiece_json
 
 DOCUMENTS = {
@@ -20,8 +23,10 @@ seeded = settings(derandomize=True, database=None, deadline=None)
 
 
 def stream(tokenizer, ids, stop=(), **options):
-    text = TextStream(tokenizer, stop, **options)
-    return [*map(text.push, ids), text.flush()]
+    job = Job(requests=[Request(prompt=(0,), sampling=Sampling(), seed=0)], stop=stop, **options)
+    answer, events = Answer(job, tokenizer), [TokenEvent(token=token) for token in ids]
+    events.append(TokenEvent(token=0, finish="stop"))
+    return ["".join(delta.text for delta in answer.read(event)) for event in events]
 
 
 @every_family

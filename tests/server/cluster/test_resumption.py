@@ -8,11 +8,10 @@ from dataclasses import replace
 import pytest
 
 from precast.runtime.bundle.bundle import Bundle
-from precast.runtime.constraint import Constraint
 from precast.runtime.engine.admission import Admission
 from precast.runtime.engine.engine import Engine, EngineSettings
 from precast.runtime.errors import GenerationError, InputLengthError, RequestError
-from precast.runtime.request import Request, Sampling
+from precast.runtime.request import Constraint, Request, Sampling
 from precast.server.cluster import backend
 from precast.server.cluster.messages import Attempt, Declined, Lost
 from precast.server.cluster.plan import memory_share, threads_each

@@ -7,16 +7,20 @@ from typing import Protocol, Self, runtime_checkable
 from prometheus_client.core import Metric
 
 from precast.runtime.bundle.manifest import Manifest
+from precast.runtime.chat.prompts import Prompter
 from precast.runtime.chat.template import ChatTemplate
 from precast.runtime.chat.tokenizer import Tokenizer
+from precast.runtime.errors import RequestError
 from precast.runtime.request import EngineStats, Request, Sampling, TokenEvent
 
 
 @dataclass(frozen=True, kw_only=True)
-class Model:
+class ServedModel:
+    """What a protocol needs to read a request and write its reply. It holds no weights."""
+
     name: str
     tokenizer: Tokenizer
-    template: ChatTemplate | None
+    prompter: Prompter | None
     context: int
     default_sampling: Sampling
 
@@ -27,14 +31,21 @@ class Model:
         return cls(
             name=alias or manifest.name,
             tokenizer=tokenizer,
-            template=ChatTemplate(template, manifest.text.special_tokens) if template else None,
+            prompter=Prompter(ChatTemplate(template, manifest.text.special_tokens), tokenizer) if template else None,
             context=context,
             default_sampling=Sampling(**manifest.text.sampling_defaults),  # type: ignore[arg-type]
         )
 
+    def require_prompter(self) -> Prompter:
+        if self.prompter is None:
+            raise RequestError(
+                "This model has no chat template. Use /v1/completions, or start the server with --chat-template FILE."
+            )
+        return self.prompter
 
-class Backend(Protocol):
-    """Whatever turns requests into tokens. No method may block."""
+
+class EngineClient(Protocol):
+    """Turns requests into tokens: an engine in this process, or replicas. No method may block."""
 
     @property
     def healthy(self) -> bool: ...
@@ -50,7 +61,7 @@ class Backend(Protocol):
 
 @runtime_checkable
 class Remote(Protocol):
-    """What a backend adds when its engines are in other processes."""
+    """What a client adds when its engines are in other processes."""
 
     @property
     def reachable(self) -> bool:

@@ -2,20 +2,15 @@ import json
 
 import pytest
 
+from precast.runtime.chat.dialects.dialect import HERMES, LLAMA, MISTRAL_ARGS, MISTRAL_LIST, detect_dialect
+from precast.runtime.chat.dialects.grammar import call_grammar
+from precast.runtime.chat.dialects.parsers import CallParser
+from precast.runtime.chat.fitting import fit
+from precast.runtime.chat.messages import Message, Text, Tool, ToolCall, ToolChoice
+from precast.runtime.chat.prompts import Chat, Prompter
 from precast.runtime.chat.template import ChatTemplate
-from precast.runtime.chat.tool_prompts import ToolPrompts, call_message
-from precast.runtime.chat.tools import (
-    HERMES,
-    LLAMA,
-    MISTRAL_ARGS,
-    MISTRAL_LIST,
-    Tool,
-    ToolChoice,
-    ToolParser,
-    tool_grammar,
-)
-from precast.runtime.constraint import Constraint
 from precast.runtime.errors import RequestError
+from precast.runtime.request import Constraint
 from support import templates
 from support.checkpoints import CHAT_TEMPLATE
 from support.vocabularies import accepts, byte_level, guides_for, sentencepiece
@@ -55,14 +50,14 @@ def allows(request, form):
     guides = guides_for(tokenizer)
 
     def allows(script, tools=TOOLS, schema=None, **choice):
-        grammar = tool_grammar(form, tokenizer, tools, ToolChoice(**choice), schema)
+        grammar = call_grammar(form, tokenizer, tools, ToolChoice(**choice), schema)
         return accepts(tokenizer, guides.start(Constraint(grammar=grammar)), script)
 
     return allows
 
 
 def parse(form, text, size, **options):
-    parser, content, calls = ToolParser(form, TOOLS, **options), "", []
+    parser, content, calls = CallParser(form, TOOLS, **options), "", []
     pieces = [piece for at in range(0, len(text), size) for piece in parser.push(text[at : at + size])]
     for kind, piece in [*pieces, *parser.flush()]:
         if kind == "text":
@@ -132,20 +127,17 @@ def test_schema_binds_the_answer_that_is_no_call(form, allows):
 
 def test_llama_may_lead_with_its_tag_or_a_type():
     tokenizer, call = TOKENIZERS["special"], '{"type": "function", "name": "get", "parameters": {}}'
-    constraint = Constraint(grammar=tool_grammar(LLAMA, tokenizer, TOOLS, ToolChoice(), None))
+    constraint = Constraint(grammar=call_grammar(LLAMA, tokenizer, TOOLS, ToolChoice(), None))
     assert accepts(tokenizer, guides_for(tokenizer).start(constraint), "<|python_tag|>" + call)
     assert parse(LLAMA, call, 1) == ("", [("get", "{}")])
 
 
+CALLS = (ToolCall.of("call_1", "get_weather", '{"city": "Oslo"}'), ToolCall.of("call_2", "get", ""))
 HISTORY = [
-    {"role": "user", "content": "Weather?"},
-    {
-        "role": "assistant",
-        "content": "",
-        "tool_calls": [call_message("call_1", "get_weather", '{"city": "Oslo"}'), call_message("call_2", "get", "")],
-    },
-    {"role": "tool", "tool_call_id": "call_1", "content": "Snow."},
-    {"role": "tool", "tool_call_id": "call_2", "content": "Noon."},
+    Message("user", (Text("Weather?"),)),
+    Message("assistant", tool_calls=CALLS),
+    Message("tool", (Text("Snow."),), tool_call_id="call_1"),
+    Message("tool", (Text("Noon."),), tool_call_id="call_2"),
 ]
 
 
@@ -163,11 +155,9 @@ HISTORY = [
     ids=["qwen", "llama", "list", "args", "unknown format", "no tools", "no system"],
 )
 def test_format_comes_from_the_template_and_nothing_is_dropped(source, expected, native):
-    template = ChatTemplate(source, {})
-    prompts = ToolPrompts(template)
-    assert (prompts.format, prompts.native) == (expected, native)
-    messages, tools = prompts.adapt(HISTORY, TOOLS)
-    text = template.render(messages, tools=tools)
+    prompter = Prompter(ChatTemplate(source, {}), TOKENIZERS["plain"])
+    assert (prompter.dialect.calls, prompter.dialect.native_tools) == (expected, native)
+    text = prompter.render(Chat(messages=HISTORY, tools=TOOLS))
     for part in ("Gets the time.", "Gets the weather.", "Weather?", '{"city": "Oslo"}', "Snow.", "Noon."):
         assert text.count(part) == 1
 
@@ -176,3 +166,19 @@ def test_format_comes_from_the_template_and_nothing_is_dropped(source, expected,
 def test_tool_that_could_not_be_called_is_refused(arguments):
     with pytest.raises(RequestError, match="tool"):
         Tool(*arguments)
+
+
+def test_fitting_keeps_the_callers_text_apart_from_its_own_markup():
+    fitted = fit(HISTORY, TOOLS, detect_dialect(ChatTemplate(templates.NO_SYSTEM, {})))
+    callers = "".join(part.text for message in fitted for part in message.content if isinstance(part, Text))
+    assert all(text in callers for text in ("Gets the time.", "Weather?", "Oslo", "Snow.", "Noon."))
+    assert "<tool" not in callers
+    assert "<tool_response>" in fitted[-1].text
+
+
+def test_the_prompt_says_whether_reasoning_is_open():
+    assert detect_dialect(ChatTemplate("no markers", {})).reasoning_after("<think>") is None
+    dialect = detect_dialect(ChatTemplate("</think>", {}))
+    assert dialect.reasoning_after("assistant\n<think>\n\n</think>\n\n") is None
+    assert dialect.reasoning_after("assistant\n<think>\n").opened
+    assert not dialect.reasoning_after("user: <think> assistant\n").opened

@@ -1,22 +1,17 @@
-"""From the engine's tokens to reasoning, text and tool calls: the one path that every protocol reads."""
+"""From the engine's tokens to reasoning, text and tool calls: the one path that every caller reads."""
 
 import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from precast.runtime.chat.reasoning import ReasoningSplitter
+from precast.runtime.chat.dialects.parsers import CallParser, Piece, ReasoningSplitter
+from precast.runtime.chat.prompts import Job
 from precast.runtime.chat.tokenizer import Detokenizer, Scanner, Tokenizer
-from precast.runtime.chat.tools import Piece, ToolParser
-from precast.runtime.request import Logprob, Request, TokenEvent
-from precast.server.jobs import Job
+from precast.runtime.request import Logprob, TokenEvent
 
 Kind = Literal["reasoning", "text", "call"]
 Finish = Literal["stop", "stop_string", "tool_calls", "length"]
-
-
-def new_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(12)
 
 
 @dataclass(slots=True)
@@ -26,7 +21,7 @@ class Block:
     kind: Kind
     index: int
     name: str = ""
-    id: str = field(default_factory=lambda: new_id(""))
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
     parts: list[str] = field(default_factory=list)
 
     @property
@@ -35,45 +30,47 @@ class Block:
 
 
 class Delta(NamedTuple):
+    """The text that one token adds to a block, and whether that opens the block."""
+
     block: Block
     text: str
     opens: bool
 
 
 class Answer:
-    """One answer as it grows."""
+    """The answer to one request of a job, as it grows."""
 
-    def __init__(self, index: int, request: Request, job: Job, tokenizer: Tokenizer) -> None:
+    def __init__(self, job: Job, tokenizer: Tokenizer, index: int = 0) -> None:
         self.index = index
-        self.request = request
+        self.request = job.requests[index]
         self.blocks: list[Block] = []
         self.finish: Finish | None = None
-        self.tokens = 0
+        self.tokens: list[int] = []
+        """Every token that was picked, a final stop token included."""
         self.reasoning_tokens = 0
         self.cached_tokens = 0
         self.logprobs: list[tuple[int, Logprob]] = []
-        """Of every token, a final stop token included."""
-        self.prompt_logprobs: tuple[Logprob, ...] = ()
+        self.prompt_logprobs: tuple[Logprob, ...] | None = None
 
         markers = list(job.stop)
         self._stop = Scanner(job.stop)
-        self._reasoning = self._tools = None
+        self._reasoning = self._calls = None
         if job.reasoning:
             self._reasoning = ReasoningSplitter(job.reasoning)
             markers += [job.reasoning.opening, job.reasoning.closing]
-        if job.tools and job.tool_format:
-            self._tools = ToolParser(job.tool_format, job.tools, only_at_start=job.has_schema)
-            markers += [job.tool_format.marker, job.tool_format.middle]
+        if job.tools and job.call_format:
+            self._calls = CallParser(job.call_format, job.tools, only_at_start=job.has_schema)
+            markers += [job.call_format.marker, job.call_format.middle]
         self._detokenizer = Detokenizer(tokenizer, continues=job.continues, shown=tokenizer.special_tokens(markers))
         self._ends_on_stop_token = False
 
     def read(self, event: TokenEvent) -> list[Delta]:
         """Take the next token, and return what it adds."""
         if not self.tokens:
-            self.cached_tokens, self.prompt_logprobs = event.cached_tokens, event.prompt_logprobs or ()
+            self.cached_tokens, self.prompt_logprobs = event.cached_tokens, event.prompt_logprobs
         text, last = "", event.finish is not None
         if event.token is not None:
-            self.tokens += 1
+            self.tokens.append(event.token)
             if event.logprob is not None:
                 self.logprobs.append((event.token, event.logprob))
             if event.finish != "stop":
@@ -102,6 +99,11 @@ class Answer:
     def stop_string(self) -> str | None:
         return self._stop.found
 
+    @property
+    def finish_reason(self) -> Literal["stop", "tool_calls", "length"] | None:
+        """`finish` in OpenAI's terms, where a stop string is a stop like any other."""
+        return "stop" if self.finish == "stop_string" else self.finish
+
     def visible_logprobs(self, start: int = 0) -> list[tuple[int, Logprob]]:
         """Return the logprobs from some token on, less a final stop token's."""
         return self.logprobs[start : len(self.logprobs) - self._ends_on_stop_token]
@@ -115,12 +117,12 @@ class Answer:
                 last_thought, last_text = self._reasoning.flush()
                 thought, text = thought + last_thought, text + last_text
             yield Piece("reasoning", thought)
-        if self._tools is None:
+        if self._calls is None:
             yield Piece("text", text)
             return
-        yield from self._tools.push(text)
+        yield from self._calls.push(text)
         if last:
-            yield from self._tools.flush()
+            yield from self._calls.flush()
 
     def _add(self, piece: Piece, deltas: list[Delta]) -> None:
         """Stop strings end only the text: they would cut reasoning short of an answer, and arguments short of JSON."""

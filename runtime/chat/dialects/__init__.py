@@ -1,0 +1,1 @@
+"""How a model writes reasoning and tool calls. One `Dialect` gives the markers, the grammar and the parsers."""

@@ -1,0 +1,185 @@
+"""From a chat or a raw prompt to the engine's requests: the one path that every caller takes."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from precast.runtime.chat import schemas
+from precast.runtime.chat.dialects.dialect import CallFormat, detect_dialect
+from precast.runtime.chat.dialects.grammar import call_grammar
+from precast.runtime.chat.fitting import fit
+from precast.runtime.chat.messages import Message, Schema, Tool, ToolChoice
+from precast.runtime.chat.template import ChatTemplate
+from precast.runtime.chat.tokenizer import Tokenizer
+from precast.runtime.errors import RequestError
+from precast.runtime.request import Constraint, Reasoning, Request, Sampling
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+_EFFORT_BUDGETS: dict[Effort | None, int] = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
+"""Tokens of reasoning. Higher efforts have no limit."""
+_RESERVED_VARIABLES = frozenset({"messages", "tools", "add_generation_prompt"})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chat:
+    """A conversation, and how the next turn of it is asked for."""
+
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    effort: Effort | None = None
+    thinking: bool | None = None
+    """None follows `effort`, or with no effort the template's own default."""
+    reasoning_budget: int | None = None
+    """The most tokens of reasoning. -1 is no limit, and None follows `thinking` and `effort`."""
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    def variables(self) -> dict[str, Any]:
+        """Return what the template is given beside the messages and tools."""
+        if reserved := _RESERVED_VARIABLES.intersection(self.chat_template_kwargs):
+            raise RequestError(f"chat_template_kwargs may not set {min(reserved)!r}.", "chat_template_kwargs")
+        thinking = self.effort != "none" if self.thinking is None and self.effort else self.thinking
+        return {**({} if thinking is None else {"enable_thinking": thinking}), **self.chat_template_kwargs}
+
+    def budget(self) -> int | None:
+        """Return the most tokens of reasoning, or None for no limit."""
+        if self.reasoning_budget is not None:
+            return None if self.reasoning_budget == -1 else self.reasoning_budget
+        # Not every template reads `enable_thinking`, so it is enforced as well.
+        return 0 if self.variables().get("enable_thinking") is False else _EFFORT_BUDGETS.get(self.effort)
+
+    def callable_tools(self) -> list[Tool]:
+        tools = {tool.name: tool for tool in self.tools}
+        if len(tools) < len(self.tools):
+            raise RequestError("Two tools have the same name.", "tools")
+        names = tuple(tools) if self.tool_choice.allowed is None else self.tool_choice.allowed
+        if unknown := set(names) - tools.keys():
+            name = min(unknown)[:140]
+            raise RequestError(f"tool_choice names {name!r}, which is not among the tools.", "tool_choice")
+        if not names and (tools or self.tool_choice.mode == "required"):
+            raise RequestError("tool_choice leaves no tool to call.", "tool_choice")
+        return [tools[name] for name in dict.fromkeys(names)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationOptions:
+    """How to generate from a prompt, and what to report. At most one of the last three constrains the text."""
+
+    sampling: Sampling
+    seed: int | None = None
+    max_tokens: int | None = None
+    choices: int = 1
+    stop: str | Sequence[str] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    score_prompt: bool = False
+    cache_salt: str = ""
+    json_schema: Schema | None = None
+    regex: str | None = None
+    grammar: str = ""
+
+    def text_grammar(self) -> str | None:
+        if self.json_schema is not None:
+            return schemas.schema_grammar(self.json_schema)
+        if self.regex is not None:
+            return schemas.regex_grammar(self.regex)
+        return schemas.written_grammar(self.grammar) if self.grammar else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """The engine's requests for one call, prompt by prompt and choice by choice, and how their tokens are read."""
+
+    requests: Sequence[Request]
+    stop: Sequence[str]
+    continues: bool = True
+    """Whether an answer carries on the prompt's text, and so keeps a leading space."""
+    reasoning: Reasoning | None = None
+    tools: Sequence[Tool] = ()
+    """Those that may be called."""
+    call_format: CallFormat | None = None
+    has_schema: bool = False
+
+
+class Prompter:
+    """Turns chats into prompts with one model's template, in its dialect. It may be shared between threads."""
+
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
+        self._template = template
+        self._tokenizer = tokenizer
+        self.dialect = detect_dialect(template)
+
+    def render(self, chat: Chat) -> str:
+        return self._template.render(
+            fit(chat.messages, chat.tools, self.dialect),
+            tools=chat.tools if self.dialect.native_tools else (),
+            add_generation_prompt=chat.add_generation_prompt,
+            continue_final_message=chat.continue_final_message,
+            variables=chat.variables(),
+        )
+
+    def encode(self, chat: Chat) -> list[int]:
+        return self._tokenize(self.render(chat))
+
+    def job(self, chat: Chat, options: GenerationOptions) -> Job:
+        """Return the job that answers a chat."""
+        text, continues, mode = self.render(chat), chat.continue_final_message, chat.tool_choice.mode
+        reasoning = self.dialect.reasoning_after(text, chat.budget())
+        if reasoning and continues and not reasoning.opened:
+            reasoning = None
+        tools, schema, grammar = chat.callable_tools(), options.json_schema, options.text_grammar()
+        if tools and (grammar is None or mode != "none"):
+            if grammar is not None and schema is None:
+                raise RequestError("A regex or a grammar cannot be combined with tools.", "tools")
+            grammar = call_grammar(self.dialect.calls, self._tokenizer, tools, chat.tool_choice, schema)
+        if continues and (schema is not None or mode == "required"):
+            raise RequestError("A last message that is continued cannot also fit a schema or be a call.", "messages")
+        return replace(
+            _job([self._tokenize(text)], options, grammar, reasoning),
+            # A space that a regex or a grammar asked for is part of the answer, whatever the tokenizer makes of it.
+            continues=continues or bool(options.regex or options.grammar),
+            tools=() if mode == "none" else tools,
+            call_format=self.dialect.calls,
+            has_schema=schema is not None,
+        )
+
+    def _tokenize(self, text: str) -> list[int]:
+        # The template writes any BOS that it needs.
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
+
+def completion_job(prompts: Sequence[Sequence[int]], options: GenerationOptions) -> Job:
+    """Return the job that continues raw prompts, whose answers are text alone."""
+    return _job(prompts, options, options.text_grammar(), None)
+
+
+def _job(
+    prompts: Sequence[Sequence[int]], options: GenerationOptions, grammar: str | None, reasoning: Reasoning | None
+) -> Job:
+    stop = options.stop if isinstance(options.stop, list | tuple) else [options.stop]
+    if not all(isinstance(each, str) for each in stop):
+        raise RequestError("stop must be a string or a list of strings.", "stop")
+    constrained = grammar is not None or (reasoning and reasoning.budget is not None)
+    # Fixed here, so that an answer is a function of its request wherever and however often that is run.
+    seed = secrets.randbits(63) if options.seed is None else options.seed
+    requests = [
+        Request(
+            prompt=prompt,
+            sampling=options.sampling,
+            seed=seed,
+            choice=choice,
+            max_tokens=options.max_tokens,
+            ignore_eos=options.ignore_eos,
+            logprobs=options.logprobs,
+            score_prompt=options.score_prompt,
+            cache_salt=options.cache_salt,
+            constraint=Constraint(grammar=grammar, reasoning=reasoning) if constrained else None,
+        )
+        for prompt in map(tuple, prompts)
+        for choice in range(options.choices)
+    ]
+    return Job(requests=requests, stop=tuple(map(str, stop)), reasoning=reasoning)
