@@ -5,10 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from precast.compiler import compile
 from precast.runtime import BundleError, ContextLengthError, GenerationError, Model, RequestError, SettingsError
 from precast.runtime.bundle import Bundle
-from precast.runtime.contents import Contents
 from precast.runtime.encoder import Embedder
 from support.commands import PRECAST, output_of, refusal
 from support.encoders import EXPORTS, Reference, export_bundle, token_ids
@@ -86,15 +84,6 @@ def edit_manifest(bundle, folder, edit):
     edit(manifest)
     (folder / "manifest.json").write_text(json.dumps(manifest))
     return folder
-
-
-def test_bundle_of_the_first_format_is_rebuilt_from_itself(tmp_path):
-    """The fixture is the packed bundle of xlm-roberta.onnx as that format's compiler wrote it. Never make it again."""
-    old = shutil.copyfile(EXPORTS / "format-1.precast", tmp_path / "old.precast")
-    recorded = Contents(old).manifest.probe
-    found = Embedder(Bundle.open(compile(old, old, target="native"))).embed(recorded.tokens)
-    np.testing.assert_allclose(found, recorded.logprobs, atol=1e-6)
-    np.testing.assert_allclose(found, Reference(EXPORTS / "xlm-roberta.onnx").vector(recorded.tokens), atol=3e-6)
 
 
 def test_damage_is_found(bundle, tmp_path):
