@@ -5,15 +5,13 @@ from typing import Any
 
 LONG_CONTEXT = "precast_long_context"
 """A field of our own, with which a compile asks for LongRoPE's long factors."""
-TILED_HEADS = "precast_tiled_value_heads"
-"""Another, which says that the value heads of a delta rule are in the order that GGUF files give them."""
 
 
 class ConfigError(ValueError):
     """A config describes a model that cannot be built."""
 
 
-class Fields:
+class ConfigFields:
     """A JSON object with checked access. A null counts as missing, and a field with no default is required."""
 
     def __init__(self, values: Mapping[str, Any], path: str = "") -> None:
@@ -25,30 +23,30 @@ class Fields:
     def __bool__(self) -> bool:
         return bool(self.values)
 
-    def with_defaults(self, defaults: Mapping[str, Any]) -> "Fields":
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "ConfigFields":
         """Fill in the fields that are left out. A null stays, as a config's way to switch a default off."""
-        return Fields({**defaults, **self.values}, self._path)
+        return ConfigFields({**defaults, **self.values}, self._path)
 
-    def with_values(self, values: Mapping[str, Any]) -> "Fields":
-        return Fields({**self.values, **values}, self._path)
+    def with_values(self, values: Mapping[str, Any]) -> "ConfigFields":
+        return ConfigFields({**self.values, **values}, self._path)
 
-    def without(self, *names: str) -> "Fields":
-        return Fields({name: value for name, value in self.values.items() if name not in names}, self._path)
+    def without(self, *names: str) -> "ConfigFields":
+        return ConfigFields({name: value for name, value in self.values.items() if name not in names}, self._path)
 
     def first_of(self, *names: str) -> str:
         """Return the spelling of a field that is present, or else the last."""
         return next((name for name in names if name in self), names[-1])
 
-    def count(self, name: str, default: int | None = None, *, zero: bool = False) -> int:
+    def count(self, name: str, default: int | None = None, *, least: int = 1) -> int:
         value = self._get(name, default)
-        if type(value) is not int or not (not zero) <= value < 2**31:
-            raise self.refuse(name, "a whole number" if zero else "a positive whole number")
+        if type(value) is not int or not least <= value < 2**31:
+            raise self.refuse(name, f"a whole number of {least} or more")
         return value
 
     def number(self, name: str, default: float | None = None, *, zero: bool = False) -> float:
         value = self._get(name, default)
-        if not (_is_positive(value) or (zero and value == 0)):
-            raise self.refuse(name, "a positive number")
+        if not (_is_positive(value) or (zero and isinstance(value, int | float) and value == 0)):
+            raise self.refuse(name, "a number that is not negative" if zero else "a positive number")
         return float(value)
 
     def numbers(self, name: str, length: int) -> list[float]:
@@ -63,8 +61,8 @@ class Fields:
             raise self.refuse(name, "a negative number")
         return float(value)
 
-    def limits(self, name: str, length: int) -> list[float]:
-        """Read a limit for each layer, where 0 or null is none. A list may go on for layers that are skipped."""
+    def per_layer(self, name: str, length: int) -> list[float]:
+        """Read a number for each layer, where a missing one is 0. A list may go on for layers that are skipped."""
         values = self._get(name, [0] * length)
         if not (
             isinstance(values, list)
@@ -92,19 +90,25 @@ class Fields:
             raise self.refuse(name, "true or false")
         return value
 
+    def text(self, name: str, default: str | None = None) -> str:
+        value = self._get(name, default)
+        if not isinstance(value, str):
+            raise self.refuse(name, "text")
+        return value
+
     def choice(self, name: str, choices: Collection[str], default: str | None = None) -> str:
         value = self._get(name, default)
         if not isinstance(value, str) or value not in choices:
             raise self.refuse(name, f"one of {', '.join(sorted(choices))}")
         return value
 
-    def section(self, name: str) -> "Fields":
+    def section(self, name: str) -> "ConfigFields":
         value = self._get(name, {})
         if not isinstance(value, Mapping):
             raise self.refuse(name, "an object")
-        return Fields(value, f"{self._path}{name}.")
+        return ConfigFields(value, f"{self._path}{name}.")
 
-    def refuse(self, name: str, needed: str) -> ConfigError:
+    def refuse(self, name: str, needed: str) -> Exception:
         found = repr(self.values[name])[:80] if name in self else "missing"
         return ConfigError(
             f"In the model's config, {self._path}{name} is {found}, and precast needs {needed}. "

@@ -4,19 +4,20 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from precast.models.config import LONG_CONTEXT, ConfigError, Fields
+from precast.models.config import LONG_CONTEXT, ConfigError, ConfigFields
 
 _ORIGINAL = "original_max_position_embeddings"
+MAX_HEAD_SIZE = 4096
 
 
 @dataclass(frozen=True)
 class Rope:
     frequencies: tuple[float, ...]
-    """Radians a position, for each pair of dimensions. Dimensions past the pairs do not turn."""
+    """Radians a position, for each pair of dimensions. Dimensions past the pairs are not rotated."""
     context: int
     """The positions that these frequencies are meant for."""
     magnitude: float = 1.0
-    """Multiplies the dimensions that turn."""
+    """Multiplies the rotated dimensions."""
     longer_context: int | None = None
     """What the model's other set of frequencies would give, if it has one."""
 
@@ -27,16 +28,16 @@ class _Unscaled:
 
     base: float
     frequencies: Sequence[float]
-    model: Fields
+    model: ConfigFields
 
     @property
     def context(self) -> int:
         return self.model.count("max_position_embeddings")
 
-    def original_context(self, parameters: Fields) -> int:
+    def original_context(self, parameters: ConfigFields) -> int:
         return self.model.count(_ORIGINAL, parameters.count(_ORIGINAL, self.context))
 
-    def divided(self, parameters: Fields, name: str) -> tuple[float, ...]:
+    def divided(self, parameters: ConfigFields, name: str) -> tuple[float, ...]:
         factors = parameters.numbers(name, len(self.frequencies))
         return tuple(frequency / factor for frequency, factor in zip(self.frequencies, factors, strict=True))
 
@@ -47,21 +48,21 @@ class _Unscaled:
         return tuple(share * frequency + (1 - share) * (frequency / factor) for frequency, share in pairs)
 
 
-def _default(plain: _Unscaled, _parameters: Fields) -> Rope:
+def _default(plain: _Unscaled, _parameters: ConfigFields) -> Rope:
     return Rope(tuple(plain.frequencies), plain.context)
 
 
-def _linear(plain: _Unscaled, parameters: Fields) -> Rope:
+def _linear(plain: _Unscaled, parameters: ConfigFields) -> Rope:
     return Rope(tuple(frequency / parameters.number("factor") for frequency in plain.frequencies), plain.context)
 
 
-def _factors(plain: _Unscaled, parameters: Fields) -> Rope:
+def _factors(plain: _Unscaled, parameters: ConfigFields) -> Rope:
     """A divisor for each pair, which is how a GGUF file states Llama 3's scaling."""
     return Rope(plain.divided(parameters, "factors"), plain.context)
 
 
-def _llama3(plain: _Unscaled, parameters: Fields) -> Rope:
-    """Slow down the pairs that turn few times in the original context, leave the fast ones, and blend between."""
+def _llama3(plain: _Unscaled, parameters: ConfigFields) -> Rope:
+    """Slow down the pairs that rotate few times in the original context, leave the fast ones, and blend between."""
     low, high = parameters.number("low_freq_factor"), parameters.number("high_freq_factor")
     if high <= low:
         raise parameters.refuse("high_freq_factor", "more than low_freq_factor")
@@ -70,20 +71,20 @@ def _llama3(plain: _Unscaled, parameters: Fields) -> Rope:
     return Rope(plain.blended(parameters.number("factor"), kept), plain.context)
 
 
-def _yarn(plain: _Unscaled, parameters: Fields) -> Rope:
+def _yarn(plain: _Unscaled, parameters: ConfigFields) -> Rope:
     """Blend as Llama 3 does, but evenly over the pairs, and sharpen the attention to make up for it."""
     original, pairs = plain.original_context(parameters), len(plain.frequencies)
     factor = parameters.number("factor", plain.context / original)
 
-    def pair_that_turns(times: float) -> float:
+    def pair_that_rotates(times: float) -> float:
         return pairs * math.log(original / (2 * math.pi * times)) / math.log(plain.base)
 
     def growth(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
     first, last = (
-        pair_that_turns(parameters.number("beta_fast", 32)),
-        pair_that_turns(parameters.number("beta_slow", 1)),
+        pair_that_rotates(parameters.number("beta_fast", 32)),
+        pair_that_rotates(parameters.number("beta_slow", 1)),
     )
     if parameters.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
@@ -96,7 +97,7 @@ def _yarn(plain: _Unscaled, parameters: Fields) -> Rope:
     return Rope(plain.blended(factor, kept), context, parameters.number("attention_factor", magnitude))
 
 
-def _longrope(plain: _Unscaled, parameters: Fields) -> Rope:
+def _longrope(plain: _Unscaled, parameters: ConfigFields) -> Rope:
     """transformers changes factors once a batch grows long. Here the compile chooses, so no neighbour has a say."""
     original = plain.original_context(parameters)
     factor = parameters.number("factor", plain.context / original)
@@ -108,7 +109,7 @@ def _longrope(plain: _Unscaled, parameters: Fields) -> Rope:
     return Rope(short, min(original, plain.context), magnitude, plain.context if plain.context > original else None)
 
 
-_SCALINGS: dict[str, Callable[[_Unscaled, Fields], Rope]] = {
+_SCALINGS: dict[str, Callable[[_Unscaled, ConfigFields], Rope]] = {
     "default": _default,
     "linear": _linear,
     "factors": _factors,
@@ -118,20 +119,24 @@ _SCALINGS: dict[str, Callable[[_Unscaled, Fields], Rope]] = {
 }
 
 
-def rope_parameters(fields: Fields) -> Fields:
+def rope_parameters(fields: ConfigFields) -> ConfigFields:
     """Accept `rope_parameters`, or the older `rope_scaling`."""
     return fields.section("rope_scaling") or fields.section("rope_parameters")
 
 
-def type_field(parameters: Fields) -> str:
+def type_field(parameters: ConfigFields) -> str:
     return "type" if "type" in parameters and "rope_type" not in parameters else "rope_type"
 
 
-def read_rope(fields: Fields, parameters: Fields, head_size: int, base: float, partial: bool = False) -> Rope:
-    """`base` serves where the parameters state none. With `partial`, they may turn only the start of a head."""
+def read_rope(
+    fields: ConfigFields, parameters: ConfigFields, head_size: int, base: float, partial: bool = False
+) -> Rope:
+    """`base` serves where the parameters state none. With `partial`, RoPE may cover only the start of a head."""
     for name in ("full_attention", "sliding_attention", "mrope_section", "short_mscale", "long_mscale"):
         if name in parameters:
             raise parameters.refuse(name, "a config without it")
+    if head_size > MAX_HEAD_SIZE:
+        raise ConfigError(f"The model's heads have a size of {head_size:,}, and precast takes up to {MAX_HEAD_SIZE:,}.")
     holder = parameters if "partial_rotary_factor" in parameters else fields
     share = holder.number("partial_rotary_factor", 1.0)
     size = int(head_size * share)

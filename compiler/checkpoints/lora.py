@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, cast
+from typing import Any, NoReturn
 
 import numpy as np
 from msgspec.structs import replace
@@ -19,9 +19,6 @@ from precast.compiler.checkpoints.safetensors import SafetensorsFile
 from precast.compiler.checkpoints.transformers import TransformersCheckpoint
 from precast.compiler.progress import SILENT, Progress
 from precast.runtime.errors import CompileError
-
-if TYPE_CHECKING:
-    from precast.compiler.weights.tensors import BlockCheckpoint
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -195,9 +192,6 @@ class MergedCheckpoint:
             lengths = file.read(parts["magnitude"], rows).astype(np.float64)
             merged *= (lengths / np.maximum(np.linalg.norm(merged, axis=1), 1e-30))[:, None]
         return merged.astype(np.float32)
-
-    def read_blocks(self, name: str, rows: slice = slice(None)) -> NDArray[np.uint8]:
-        return cast("BlockCheckpoint", self._base).read_blocks(self._stored_names[name], rows)
 
     @cached_property
     def _stored_names(self) -> dict[str, str]:

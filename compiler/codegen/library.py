@@ -11,15 +11,14 @@ from tvm.tirx import compilation_pipeline
 from precast.compiler.codegen import gpu
 from precast.compiler.codegen.link import link
 from precast.compiler.graph.passes.pipeline import run_passes
-from precast.compiler.graph.tracing import limits, page_layouts, state_layout, trace
+from precast.compiler.graph.tracing import cache_groups, limits, trace
 from precast.compiler.kernels.cpu import bandwidth, logits
 from precast.compiler.kernels.cpu.backend import CpuBackend
 from precast.compiler.kernels.gpu import bandwidth as gpu_bandwidth
 from precast.compiler.kernels.gpu.backend import GpuBackend
-from precast.compiler.kernels.layouts import PAGE_TOKENS
 from precast.compiler.targets import TargetSpec, Variant
 from precast.models.layers import Decoder
-from precast.runtime.bundle.manifest import CacheGroup, KVType, Tensor
+from precast.runtime.bundle.manifest import KVType, Tensor
 
 __all__ = ["build_library", "cache_groups", "export", "limits", "lower"]
 
@@ -29,25 +28,6 @@ compilation_pipeline.register_tir_pipeline(
     _AS_WRITTEN,
     lambda: (tirx.transform.MakePackedAPI(), tirx.transform.LowerTVMBuiltin, lambda: tvm.transform.Sequential([])),
 )
-
-
-def cache_groups(model: Decoder, kv_dtype: KVType) -> tuple[CacheGroup, ...]:
-    paged = tuple(
-        CacheGroup(
-            "window" if cache.window else "latent" if cache.latent else "full",
-            layout.layers,
-            kv_dtype,
-            PAGE_TOKENS,
-            layout.page_bytes,
-            # Most of what a moved run needs of a window's pages has been freed.
-            can_shift=cache.window is None,
-            window=cache.window,
-        )
-        for cache, layout in zip(model.caches, page_layouts(model, kv_dtype), strict=True)
-    )
-    if state := state_layout(model):
-        return (*paged, CacheGroup("recurrent", state.layers, "f32", PAGE_TOKENS, state.slot_bytes, can_shift=False))
-    return paged
 
 
 def export(module: Any, target: TargetSpec, variant: Variant, output: Path, dump_ir: Path | None = None) -> None:
@@ -80,12 +60,10 @@ def build_library(
     output: Path,
     dump_ir: Path | None = None,
 ) -> None:
-    layouts = page_layouts(model, kv_dtype)
+    module = lower(trace(model, kv_dtype, on_gpu=target.device != "cpu"), tensors, target, variant, dump_ir)
     if target.device == "cpu":
-        module = run_passes(trace(model, layouts), CpuBackend(tensors, layouts, variant.instructions), dump_ir)
         kernels = {"read_memory": bandwidth.read_memory()}
     else:
-        module = run_passes(trace(model, layouts, on_gpu=True), GpuBackend(tensors, layouts), dump_ir)
         host = target.llvm(variant)
         kernels = {
             "read_memory": gpu_bandwidth.read_memory(),

@@ -7,25 +7,45 @@ import tvm
 from tvm import relax, tirx
 
 from precast.compiler.kernels.gpu.logits import summary_size
-from precast.compiler.kernels.page_layout import PageLayout
-from precast.compiler.kernels.state_layout import StateLayout
+from precast.compiler.kernels.layouts import PAGE_TOKENS, PageLayout, state_bytes
 from precast.models import ops
-from precast.models.layers import Decoder
-from precast.models.ops import StateSlots, Tensor, tensor_type
-from precast.models.step import PagedGroup, Step
-from precast.runtime.bundle.manifest import KVType, Limits
+from precast.models.layers import Decoder, Layer
+from precast.models.layers.caches import Group, PagedPool, Pages, State, StatePool, Step
+from precast.models.ops import Tensor, tensor_type
+from precast.models.rope import Rope
+from precast.runtime.bundle.manifest import CacheGroup, KVType, Limits
+
+_NO_ROPE = Rope(frequencies=(0.0,), context=0)
+"""Keys with no RoPE are the same at any position."""
 
 
 def limits(model: Decoder) -> Limits:
     return Limits(context=model.config.context, step_tokens=512, step_sequences=128, head_rows=32, top_k=64)
 
 
-def page_layouts(model: Decoder, kv_dtype: KVType) -> tuple[PageLayout, ...]:
-    return tuple(PageLayout(kv_dtype, each.layers, each.heads, each.head_size, each.latent) for each in model.caches)
+def cache_groups(model: Decoder, kv_dtype: KVType) -> tuple[CacheGroup, ...]:
+    return tuple(_describe(group, kv_dtype) for group in model.groups)
 
 
-def state_layout(model: Decoder) -> StateLayout | None:
-    return StateLayout(**vars(model.config.state)) if model.config.state else None
+def _describe(group: Group, kv_dtype: KVType) -> CacheGroup:
+    contents, layers = group.contents, len(group.caches)
+    if isinstance(contents, State):
+        slot_bytes = layers * sum(state_bytes(*shape) for _, shape in contents.shapes)
+        return CacheGroup("recurrent", layers, "f32", PAGE_TOKENS, slot_bytes, can_shift=False)
+    return CacheGroup(
+        "window" if contents.window else "latent" if contents.latent else "full",
+        layers,
+        kv_dtype,
+        PAGE_TOKENS,
+        _page_layout(contents, layers, kv_dtype).page_bytes,
+        # Most of what a moved run needs of a window's pages has been freed.
+        can_shift=contents.window is None,
+        window=contents.window,
+    )
+
+
+def _page_layout(pages: Pages, layers: int, kv_dtype: KVType) -> PageLayout:
+    return PageLayout(kv_dtype, layers, pages.heads, pages.head_size, pages.latent)
 
 
 class Signature:
@@ -44,37 +64,34 @@ class Signature:
         self.parameters.append(relax.Var(name, tensor_type(shape, dtype)))
         return self.parameters[-1]
 
-    def pool(self, layout: PageLayout, group: int) -> Tensor:
-        return self.tensor(f"pool{group}", (self.size(f"pages{group}"), layout.page_bytes), "uint8")
+    def pool(self, number: int, page_bytes: int) -> Tensor:
+        return self.tensor(f"pool{number}", (self.size(f"pages{number}"), page_bytes), "uint8")
 
-    def sequences(self, tokens: Any) -> tuple[Tensor, Tensor, Tensor]:
-        return (
+    def sequences(self, tokens: Any) -> Step:
+        return Step(
             self.tensor("positions", (tokens,)),
             self.tensor("query_starts", (self.size("starts"),)),
             self.tensor("kv_lengths", (self.size("sequences"),)),
         )
 
-    def step(self, model: Decoder, layouts: Sequence[PageLayout], sequences: tuple[Tensor, Tensor, Tensor]) -> Step:
-        """Add the parameters of each cache group, the recurrent one last."""
-        positions, query_starts, kv_lengths = sequences
-        count = kv_lengths.ty.shape[0]
-        step = Step(*sequences, self._paged_groups(layouts, positions.ty.shape[0], count))
-        if layout := state_layout(model):
-            group = len(layouts)
-            pool = self.tensor(f"pool{group}", (self.size("state_slots"), layout.slot_bytes), "uint8")
-            state_in, state_out = self.tensor(f"state_in{group}", (count,)), self.tensor(f"state_out{group}", (count,))
-            step.state = StateSlots(layout, pool, query_starts, state_in, state_out)
-        return step
-
-    def _paged_groups(self, layouts: Sequence[PageLayout], tokens: Any, sequences: Any) -> list[PagedGroup]:
-        return [
-            PagedGroup(
-                self.pool(layout, group),
-                self.tensor(f"slots{group}", (tokens,)),
-                self.tensor(f"page_table{group}", (sequences, self.size(f"table_width{group}"))),
-            )
-            for group, layout in enumerate(layouts)
-        ]
+    def add_pools(self, step: Step, model: Decoder, kv_dtype: KVType) -> None:
+        """Add the parameters of each cache group, and give them to the step."""
+        tokens, sequences = step.positions.ty.shape[0], step.kv_lengths.ty.shape[0]
+        for number, group in enumerate(model.groups):
+            data, layers = self.pool(number, _describe(group, kv_dtype).page_bytes), len(group.caches)
+            if isinstance(group.contents, State):
+                slots = (self.tensor(f"state_{way}{number}", (sequences,)) for way in ("in", "out"))
+                states = StatePool(layers, data, *slots)
+                step.states |= {cache: (states, place) for place, cache in enumerate(group.caches)}
+            else:
+                paged = PagedPool(
+                    _page_layout(group.contents, layers, kv_dtype),
+                    group.contents.window,
+                    data,
+                    self.tensor(f"slots{number}", (tokens,)),
+                    self.tensor(f"page_table{number}", (sequences, self.size(f"table_width{number}"))),
+                )
+                step.paged |= {cache: (paged, place) for place, cache in enumerate(group.caches)}
 
     def trace(self, name: str, body: Callable[[], Tensor]) -> Any:
         builder = relax.BlockBuilder()
@@ -84,13 +101,13 @@ class Signature:
         return builder.get()
 
 
-def trace_step(model: Decoder, layouts: Sequence[PageLayout]) -> Any:
+def trace_step(model: Decoder, kv_dtype: KVType) -> Any:
     signature, bounds = Signature(), limits(model)
     count = signature.size("tokens", bounds.step_tokens)
     tokens = signature.tensor("token_ids", (count,))
-    sequences = signature.sequences(count)
+    step = signature.sequences(count)
     rows = signature.tensor("output_rows", (signature.size("rows", bounds.step_tokens),))
-    step = signature.step(model, layouts, sequences)
+    signature.add_pools(step, model, kv_dtype)
     return signature.trace("step", lambda: ops.take_rows(model.forward(tokens, step), rows))
 
 
@@ -100,12 +117,13 @@ def trace_embedding(model: Decoder) -> Any:
     return signature.trace("embedding", lambda: model.embed(tokens))
 
 
-def trace_block(model: Decoder, block: Callable[[Tensor, Step], Tensor], layouts: Sequence[PageLayout]) -> Any:
+def trace_block(model: Decoder, block: Layer, kv_dtype: KVType) -> Any:
     """Trace one block alone, as calibration runs it."""
     signature = Signature()
     count = signature.size("tokens", limits(model).step_tokens)
     hidden = signature.tensor("hidden", (count, model.config.hidden_size), "float32")
-    step = signature.step(model, layouts, signature.sequences(count))
+    step = signature.sequences(count)
+    signature.add_pools(step, model, kv_dtype)
     return signature.trace("block", lambda: block(hidden, step))
 
 
@@ -120,47 +138,45 @@ def trace_head(model: Decoder) -> Any:
 
 
 def _trace_sampling(model: Decoder) -> list[Any]:
-    def top_k(values: Tensor) -> Tensor:
-        return ops.emit("top_k", [values], tensor_type((values.ty.shape[0], limits(model).top_k), "int32"))
-
     vocabulary, signature = model.config.vocab_size, Signature()
     values = signature.tensor("values", (signature.size("count", vocabulary),), "float32")
     return [
-        _trace_rows(model, "log_softmax", vocabulary, lambda logits: ops.emit("log_softmax", [logits], logits.ty)),
-        _trace_rows(model, "top_k", vocabulary, top_k),
-        signature.trace("exp", lambda: ops.emit("exp", [values], values.ty)),
+        _trace_rows(model, "log_softmax", vocabulary, ops.log_softmax),
+        _trace_rows(model, "top_k", vocabulary, lambda values: ops.top_k(values, limits(model).top_k)),
+        signature.trace("exp", lambda: ops.exp(values)),
     ]
 
 
 def _trace_summarize(model: Decoder) -> Any:
     signature, bounds = Signature(), limits(model)
     rows = signature.size("rows", bounds.head_rows)
-    inputs = [signature.tensor("logits", (rows, model.config.vocab_size), "float32"), signature.tensor("wanted", (2,))]
-    summaries = tensor_type((rows, summary_size(bounds.top_k)), "int32")
-    return signature.trace("summarize", lambda: ops.emit("summarize", inputs, summaries, top_k=bounds.top_k))
+    logits = signature.tensor("logits", (rows, model.config.vocab_size), "float32")
+    wanted, size = signature.tensor("wanted", (2,)), summary_size(bounds.top_k)
+    return signature.trace("summarize", lambda: ops.summarize(logits, wanted, bounds.top_k, size))
 
 
-def _trace_copy_pages(layout: PageLayout, group: int) -> Any:
+def _trace_copy_pages(number: int, layout: PageLayout) -> Any:
     signature = Signature()
-    pool, count = signature.pool(layout, group), signature.size("slots")
-    inputs = [pool, signature.tensor("sources", (count,)), signature.tensor("destinations", (count,))]
-    return signature.trace(f"copy_pages{group}", lambda: ops.emit("copy_pages", inputs, pool.ty, group=group))
+    pool, count = signature.pool(number, layout.page_bytes), signature.size("slots")
+    sources, destinations = signature.tensor("sources", (count,)), signature.tensor("destinations", (count,))
+    return signature.trace(f"copy_pages{number}", lambda: ops.copy_pages(pool, sources, destinations, pages=layout))
 
 
-def _trace_rotate_keys(model: Decoder, layout: PageLayout, group: int) -> Any:
+def _trace_rotate_keys(number: int, layout: PageLayout, rope: Rope) -> Any:
     signature = Signature()
-    pool = signature.pool(layout, group)
+    pool = signature.pool(number, layout.page_bytes)
     slots, distance = signature.tensor("slot_ids", (signature.size("slots"),)), signature.tensor("distance", (1,))
-    inputs = [pool, slots, distance, ops.frequencies(model.caches[group].rope)]
-    return signature.trace(f"rotate_keys{group}", lambda: ops.emit("rotate_keys", inputs, pool.ty, group=group))
+    return signature.trace(f"rotate_keys{number}", lambda: ops.rotate_keys(pool, slots, distance, rope, pages=layout))
 
 
-def trace(model: Decoder, layouts: Sequence[PageLayout], on_gpu: bool = False) -> Any:
+def trace(model: Decoder, kv_dtype: KVType, on_gpu: bool = False) -> Any:
     module = tvm.IRModule()
     sampling = [_trace_summarize(model)] if on_gpu else _trace_sampling(model)
-    for part in (trace_step(model, layouts), trace_head(model), *sampling):
+    for part in (trace_step(model, kv_dtype), trace_head(model), *sampling):
         module.update(part)
-    for group, layout in enumerate(layouts):
-        module.update(_trace_copy_pages(layout, group))
-        module.update(_trace_rotate_keys(model, layout, group))
+    for number, group in enumerate(model.groups):
+        if isinstance(group.contents, Pages):
+            layout = _page_layout(group.contents, len(group.caches), kv_dtype)
+            module.update(_trace_copy_pages(number, layout))
+            module.update(_trace_rotate_keys(number, layout, group.contents.rope or _NO_ROPE))
     return module

@@ -1,5 +1,6 @@
 """The layouts in memory that every back end's kernels agree on: cache pages, recurrent states and routing plans."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,6 +63,11 @@ class PageLayout(PageShape):
         return self.layers * self.heads * self.slab_bytes | LINE
 
 
+def state_bytes(count: int, *extents: int) -> int:
+    """The size of one float32 array of a recurrent state. All its dimensions but the first are padded."""
+    return 4 * count * math.prod(round_up(extent, 16) for extent in extents)
+
+
 @dataclass(frozen=True)
 class StateLayout(DeltaState):
     """The layout of a slot, which holds one sequence's recurrent state.
@@ -77,11 +83,11 @@ class StateLayout(DeltaState):
 
     @property
     def history_bytes(self) -> int:
-        return 4 * (self.taps - 1) * self.padded_channels
+        return state_bytes(self.taps - 1, self.channels)
 
     @property
     def matrix_bytes(self) -> int:
-        return 4 * round_up(self.key_size, 16) * round_up(self.value_size, 16)
+        return state_bytes(1, self.key_size, self.value_size)
 
     @property
     def layer_bytes(self) -> int:

@@ -4,22 +4,19 @@ The text goes through the unquantized model one block at a time, on our own kern
 once and any host gets the same figures.
 """
 
-import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import webencodings
 from numpy.typing import NDArray
 
 from precast.compiler.checkpoints.base import Checkpoint
-from precast.compiler.codegen.jit import host_variant, load_module
-from precast.compiler.graph.passes.graph import Graph, graph_pass, graphs, matrix_of
-from precast.compiler.graph.passes.pipeline import run_passes
-from precast.compiler.graph.tracing import limits, page_layouts, state_layout, trace_block, trace_embedding
-from precast.compiler.kernels.cpu.backend import CpuBackend
-from precast.compiler.kernels.page_layout import PAGE_TOKENS
+from precast.compiler.codegen.jit import load_traced
+from precast.compiler.graph.passes.graph import Graph, graph_pass, graphs
+from precast.compiler.graph.tracing import cache_groups, limits, trace_block, trace_embedding
 from precast.compiler.weights.quantization.encode import Bytes, Floats
 from precast.compiler.weights.views import encode_weight, plan_weight
 from precast.models.layers import Decoder
@@ -39,8 +36,7 @@ def calibration_tokens(tokenizer_json: str, file: Path | None) -> list[int]:
     """Tokenize the built-in text or a file. Of a long file, take excerpts from all through it."""
     file = file or BUILT_IN_TEXT
     try:
-        data = file.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").replace("\r\n", "\n")
+        text = webencodings.decode(file.read_bytes(), "utf-8", "strict")[0].replace("\r\n", "\n")
     except OSError as error:
         raise CompileError(f"Cannot read the calibration text {file}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
@@ -61,17 +57,8 @@ def calibration_tokens(tokenizer_json: str, file: Path | None) -> list[int]:
     return tokens
 
 
-def _matrix_inputs(graph: Graph) -> dict[tuple[Any, ...], list[Weight]]:
-    """The matrices that read each value. For experts, the value comes with the tokens' choices."""
-    readers: dict[tuple[Any, ...], list[Weight]] = {}
-    for op in graph.named("linear", "experts"):
-        plan = graph.producer(op.inputs[1]) if op.name == "experts" else None
-        readers.setdefault((op.inputs[0], *(plan.inputs if plan else ())), []).append(graph.weight(matrix_of(op)))
-    return readers
-
-
 def return_matrix_inputs(graph: Graph) -> None:
-    graph.results += [value for values in _matrix_inputs(graph) for value in values]
+    graph.results += [value for values in graph.matrix_readers() for value in values]
 
 
 class _Squares:
@@ -100,13 +87,6 @@ class _Squares:
         return np.asarray(sums / np.maximum(sums.max(axis=-1, keepdims=True), 1e-300), np.float32)
 
 
-def _structure(graph: Graph, tensors: Sequence[Tensor]) -> str:
-    """Describe a function without the names of its weights or its place in the cache."""
-    ops = [(op.name, op.attributes | {"name": None, "part_of": None, "layer": None}) for op in graph.ops]
-    constants = [value.value.numpy().tolist() for op in graph.named("rotations") for value in op.inputs[1:]]
-    return json.dumps([ops, constants, [(tensor.shape, repr(tensor.format)) for tensor in tensors]])
-
-
 @dataclass
 class _Runner:
     """Runs traced functions on a checkpoint's own weights. Functions of one structure share their code."""
@@ -115,17 +95,14 @@ class _Runner:
     checkpoint: Checkpoint
 
     def __post_init__(self) -> None:
-        self.layouts = page_layouts(self.model, "f32")
-        self._compiled: dict[str, Callable[..., Any]] = {}
+        self._compiled: dict[Hashable, Callable[..., Any]] = {}
 
     def prepare(self, module: Any) -> Callable[..., Any]:
         ((name, graph),) = graphs(module).items()
         tensors = [plan_weight(weight, self.checkpoint, "none") for weight in graph.weights()]
-        structure = _structure(graph, tensors)
+        structure = graph.structure(), *((tensor.shape, tensor.format) for tensor in tensors)
         if structure not in self._compiled:
-            backend = CpuBackend(tensors, self.layouts, host_variant().instructions)
-            lowered = run_passes(graph_pass(return_matrix_inputs)(module), backend)
-            self._compiled[structure] = load_module(lowered).function(name)
+            self._compiled[structure] = load_traced(graph_pass(return_matrix_inputs)(module), tensors).function(name)
         weights = list(map(self.pack, graph.weights(), tensors))
         return lambda *arguments: self._compiled[structure](*arguments, weights)
 
@@ -139,13 +116,13 @@ class _Runner:
 
     def step_inputs(self, count: int) -> list[Any]:
         """The arguments of a block for one whole sequence."""
-        positions, pages = np.arange(count, dtype=np.int32), -(-count // PAGE_TOKENS)
-        table = np.arange(pages, dtype=np.int32)[None]
-        caches = [(np.zeros((pages, layout.page_bytes), np.uint8), positions, table) for layout in self.layouts]
-        if state := state_layout(self.model):
-            caches.append((np.zeros((1, state.slot_bytes), np.uint8), positions[:1], positions[:1]))
-        starts = np.array([0, count], np.int32)
-        return [positions, starts, starts[1:], *(part for cache in caches for part in cache)]
+        positions, starts = np.arange(count, dtype=np.int32), np.array([0, count], np.int32)
+        inputs = [positions, starts, starts[1:]]
+        for group in cache_groups(self.model, "f32"):
+            pages = 1 if group.kind == "recurrent" else -(-count // group.page_tokens)
+            indices = (starts[:1], starts[:1]) if group.kind == "recurrent" else (positions, positions[None, :pages])
+            inputs += [np.zeros((pages, group.page_bytes), np.uint8), *indices]
+        return inputs
 
 
 def measure_importance(model: Decoder, checkpoint: Checkpoint, tokens: Sequence[int]) -> Iterator[tuple[str, Floats]]:
@@ -157,8 +134,8 @@ def measure_importance(model: Decoder, checkpoint: Checkpoint, tokens: Sequence[
     states = [np.from_dlpack(embed(sequence)).copy() for sequence in sequences]
     del embed
     for block in model.blocks:
-        module = trace_block(model, block, runner.layouts)
-        run, readers = runner.prepare(module), _matrix_inputs(graphs(module)["block"])
+        module = trace_block(model, block, "f32")
+        run, readers = runner.prepare(module), graphs(module)["block"].matrix_readers()
         totals = [_Squares(weights[0]) for weights in readers.values()]
         for state in states:
             results: Iterator[Any] = map(np.from_dlpack, run(state, *runner.step_inputs(len(state))))

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 
 from precast.compiler.checkpoints.base import Checkpoint
+from precast.compiler.formats import Q4
 from precast.compiler.graph.passes.graph import graphs
-from precast.compiler.graph.tracing import page_layouts, trace_head, trace_step
+from precast.compiler.graph.tracing import trace_head, trace_step
 from precast.compiler.weights.calibration import measure_importance
 from precast.compiler.weights.quantization.encode import Bytes, Floats
-from precast.compiler.weights.quantization.formats import Q4
 from precast.compiler.weights.views import encode_weight, plan_weight
 from precast.models.layers import Decoder
 from precast.models.ops import Weight
@@ -16,7 +16,7 @@ from precast.runtime.bundle.manifest import Quantization, Tensor
 
 def model_weights(model: Decoder) -> list[Weight]:
     """In order of first use."""
-    modules = (trace_step(model, page_layouts(model, "f16")), trace_head(model))
+    modules = (trace_step(model, "f16"), trace_head(model))
     return list(dict.fromkeys(w for module in modules for graph in graphs(module).values() for w in graph.weights()))
 
 

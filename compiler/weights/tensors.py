@@ -1,15 +1,14 @@
 """One tensor of a checkpoint: choosing its format, and encoding it a few rows at a time."""
 
 from collections.abc import Iterator
-from typing import Any, Protocol, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from precast.compiler.checkpoints.base import Checkpoint
-from precast.compiler.weights.quantization import ggml
+from precast.compiler.checkpoints.base import Codes, Tensors
+from precast.compiler.formats import F32, FLOAT_TYPES, Q4, Q8, ROW_MULTIPLE, packed_size, round_up
 from precast.compiler.weights.quantization.encode import LARGEST_WEIGHT, Bytes, Floats, encode_matrix, encode_vector
-from precast.compiler.weights.quantization.formats import F32, FLOAT_TYPES, Q4, Q8, ROW_MULTIPLE, packed_size, round_up
 from precast.compiler.weights.quantization.packing import pack
 from precast.models.ops import Weight
 from precast.runtime.bundle.manifest import Quantization, Tensor
@@ -21,14 +20,7 @@ PIECE_VALUES = 1 << 19
 _STORED_FORMATS = {dtype: format for format, dtype in FLOAT_TYPES.items()}
 
 
-class BlockCheckpoint(Checkpoint, Protocol):
-    """A checkpoint that has tensors of GGML's block types, which `read` decodes."""
-
-    def read_blocks(self, name: str, rows: slice = slice(None)) -> Bytes:
-        """Return the raw blocks of some rows, as [rows, bytes of a row]."""
-
-
-def plan_tensor(weight: Weight, checkpoint: Checkpoint, quant: Quantization) -> Tensor:
+def plan_tensor(weight: Weight, checkpoint: Tensors, quant: Quantization) -> Tensor:
     stored = checkpoint.tensors.get(weight.name)
     remedy = "Check that config.json belongs to these weights, and that the download is complete."
     if stored is None:
@@ -38,7 +30,7 @@ def plan_tensor(weight: Weight, checkpoint: Checkpoint, quant: Quantization) -> 
             f"In {checkpoint.name}, {weight.name} has the shape {list(stored.shape)}, "
             f"but the config calls for {list(weight.shape)}. {remedy}"
         )
-    own = _STORED_FORMATS.get(stored.dtype) or ggml.nearest_format(stored.dtype, weight.shape[-1])
+    own = _STORED_FORMATS.get(stored.dtype) or stored.format
     if own is None:
         raise CompileError(
             f"In {checkpoint.name}, {weight.name} is {stored.dtype}. "
@@ -54,12 +46,12 @@ def plan_tensor(weight: Weight, checkpoint: Checkpoint, quant: Quantization) -> 
     return Tensor(weight.name, weight.shape, format, packed_size(weight.shape[-2:], format))
 
 
-def encode_tensor(checkpoint: Checkpoint, tensor: Tensor, importance: Floats | None = None) -> Iterator[Bytes]:
+def encode_tensor(checkpoint: Tensors, tensor: Tensor, importance: Floats | None = None) -> Iterator[Bytes]:
     damaged = CompileError(f"In {checkpoint.name}, {tensor.name} holds NaN or infinity. Get an undamaged copy.")
-    dtype = checkpoint.tensors[tensor.name].dtype
+    stored = checkpoint.tensors[tensor.name]
+    read_codes = stored.read_codes if stored.keeps_codes(tensor.format) else None
 
-    def repack(rows: slice) -> Bytes:
-        codes = ggml.split_blocks(cast(BlockCheckpoint, checkpoint).read_blocks(tensor.name, rows), dtype)
+    def repack(codes: Codes) -> Bytes:
         if not all(np.isfinite(array).all() for array in codes.factors or codes.levels):
             raise damaged
         return pack(codes)
@@ -80,5 +72,4 @@ def encode_tensor(checkpoint: Checkpoint, tensor: Tensor, importance: Floats | N
     piece = round_up(max(PIECE_VALUES // columns, 1), ROW_MULTIPLE)
     for first in range(0, rows, piece):
         part = slice(first, min(first + piece, rows))
-        exact = ggml.EXACT_FORMATS.get(dtype) == tensor.format
-        yield repack(part) if exact else encode_matrix(read(part), tensor.format, importance)
+        yield repack(read_codes(part)) if read_codes else encode_matrix(read(part), tensor.format, importance)

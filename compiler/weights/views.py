@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from precast.compiler.checkpoints.base import Checkpoint, StoredTensor
+from precast.compiler.checkpoints.base import StoredTensor, Tensors
 from precast.compiler.weights.quantization.encode import Bytes, Floats
-from precast.compiler.weights.tensors import BlockCheckpoint, encode_tensor, plan_tensor
+from precast.compiler.weights.tensors import encode_tensor, plan_tensor
 from precast.models.ops import Weight
 from precast.runtime.bundle.manifest import Quantization, Tensor
 from precast.runtime.errors import CompileError
@@ -21,7 +21,7 @@ def stored_name(name: str, tensors: Mapping[str, object]) -> str:
     return next((place for place in places if place in tensors), name)
 
 
-def plan_weight(weight: Weight, checkpoint: Checkpoint, quant: Quantization) -> Tensor:
+def plan_weight(weight: Weight, checkpoint: Tensors, quant: Quantization) -> Tensor:
     # A router is small, and a rounding error in it would change which experts run.
     quant = "none" if weight.role == "router" else quant
     first, *others = (plan_tensor(view.weight, view, quant) for view in _views(weight, checkpoint))
@@ -35,7 +35,7 @@ def plan_weight(weight: Weight, checkpoint: Checkpoint, quant: Quantization) -> 
 
 
 def encode_weight(
-    weight: Weight, checkpoint: Checkpoint, tensor: Tensor, importance: Floats | None = None
+    weight: Weight, checkpoint: Tensors, tensor: Tensor, importance: Floats | None = None
 ) -> Iterator[Bytes]:
     """For experts, `importance` has a row for each."""
     views = _views(weight, checkpoint)
@@ -45,7 +45,7 @@ def encode_weight(
         yield from encode_tensor(view, planned, columns)
 
 
-def as_stored(weights: Sequence[Weight], tensors: Sequence[Tensor], checkpoint: Checkpoint) -> list[Tensor]:
+def as_stored(weights: Sequence[Weight], tensors: Sequence[Tensor], checkpoint: Tensors) -> list[Tensor]:
     """Return the format of each of a checkpoint's own tensors, and the bytes that it takes in a bundle."""
     stored: dict[str, Tensor] = {}
     for weight, tensor in zip(weights, tensors, strict=True):
@@ -55,7 +55,7 @@ def as_stored(weights: Sequence[Weight], tensors: Sequence[Tensor], checkpoint: 
     return list(stored.values())
 
 
-def _views(weight: Weight, checkpoint: Checkpoint) -> list["_View"]:
+def _views(weight: Weight, checkpoint: Tensors) -> list["_View"]:
     """Return a view of each matrix of a weight."""
     if len(weight.shape) < 3:
         return [_view(checkpoint, weight, 0, 1)]
@@ -64,7 +64,7 @@ def _views(weight: Weight, checkpoint: Checkpoint) -> list["_View"]:
     return [_view(checkpoint, part, at, count) for at, part in enumerate(parts)]
 
 
-def _view(checkpoint: Checkpoint, weight: Weight, number: int, count: int) -> "_View":
+def _view(checkpoint: Tensors, weight: Weight, number: int, count: int) -> "_View":
     own = stored_name(weight.name, checkpoint.tensors)
     if own not in checkpoint.tensors and weight.part_of:
         whole = stored_name(weight.part_of[0], checkpoint.tensors)
@@ -75,12 +75,10 @@ def _view(checkpoint: Checkpoint, weight: Weight, number: int, count: int) -> "_
 
 
 class _View:
-    """A checkpoint that holds one weight, under the model's name for it."""
+    """Tensors that hold one weight, under the model's name for it."""
 
-    def __init__(self, checkpoint: Checkpoint, weight: Weight, source: str) -> None:
-        self.name, self.config, self.text = checkpoint.name, checkpoint.config, checkpoint.text
-        self.tokenizer_json, self.chat_template = checkpoint.tokenizer_json, checkpoint.chat_template
-        self._checkpoint, self.weight, self.source = checkpoint, weight, source
+    def __init__(self, checkpoint: Tensors, weight: Weight, source: str) -> None:
+        self.name, self._checkpoint, self.weight, self.source = checkpoint.name, checkpoint, weight, source
         self.tensors = {weight.name: self._describe(checkpoint.tensors[source])} if source in checkpoint.tensors else {}
 
     def _describe(self, stored: StoredTensor) -> StoredTensor:
@@ -89,16 +87,13 @@ class _View:
     def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any]:
         return self._checkpoint.read(self.source, rows)
 
-    def read_blocks(self, name: str, rows: slice = slice(None)) -> Bytes:
-        return cast(BlockCheckpoint, self._checkpoint).read_blocks(self.source, rows)
-
 
 class _Vector(_View):
     def _describe(self, stored: StoredTensor) -> StoredTensor:
         taps, (length,) = self.weight.taps, self.weight.shape
         extents = [extent for extent in stored.shape if extent > 1]
         wanted = [extent for extent in ((length // taps, taps) if taps else (length,)) if extent > 1]
-        return StoredTensor(self.weight.shape, stored.dtype) if extents == wanted else stored
+        return replace(stored, shape=self.weight.shape) if extents == wanted else stored
 
     def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any]:
         values = self._checkpoint.read(self.source).reshape(-1, self.weight.taps or 1).T.ravel()[rows]
@@ -109,7 +104,7 @@ class _Cut(_View):
     """Some rows of matrix `number` of the `count` that one tensor holds."""
 
     def __init__(
-        self, checkpoint: Checkpoint, weight: Weight, source: str, place: tuple[int, ...], number: int, count: int
+        self, checkpoint: Tensors, weight: Weight, source: str, place: tuple[int, ...], number: int, count: int
     ) -> None:
         self._rows, columns = weight.shape[::-1] if weight.transposed else weight.shape
         (first, total), stored = place, checkpoint.tensors.get(source)
@@ -117,23 +112,23 @@ class _Cut(_View):
         shape = (count, total, columns) if stacked else (count * total, columns)
         plan_tensor(Weight(source, shape, weight.role), checkpoint, "none")
         self._layer = slice(number, number + 1) if stacked else None
-        self._first = first if stacked else number * total + first
+        self._first, self._first_in_stack = first if stacked else number * total + first, number * total + first
         super().__init__(checkpoint, weight, source)
 
     def _describe(self, stored: StoredTensor) -> StoredTensor:
-        # Blocks of quantized weights run along rows, and do not survive being turned. Only float32 holds their values.
-        decoded = self.weight.transposed and stored.dtype not in ("float32", "float16", "bfloat16")
-        return StoredTensor(self.weight.shape, "float32" if decoded else stored.dtype)
+        if self.weight.transposed and stored.format:
+            # Groups of codes run along rows, and do not survive a transposition. Only float32 holds their values.
+            return StoredTensor(self.weight.shape, "float32")
+        codes = stored.read_codes
+        cut = codes and (lambda rows: codes(self._within(rows, self._first_in_stack)))
+        return replace(stored, shape=self.weight.shape, read_codes=cut)
 
     def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any]:
-        wanted = self._within(slice(None) if self.weight.transposed else rows)
+        wanted = self._within(slice(None) if self.weight.transposed else rows, self._first)
         read = self._checkpoint.read
         values: NDArray[Any] = read(self.source, self._layer)[0, wanted] if self._layer else read(self.source, wanted)
         return np.ascontiguousarray(values.T[rows]) if self.weight.transposed else values
 
-    def read_blocks(self, name: str, rows: slice = slice(None)) -> Bytes:
-        return super().read_blocks(name, self._within(rows))
-
-    def _within(self, rows: slice) -> slice:
+    def _within(self, rows: slice, first: int) -> slice:
         start, stop, _ = rows.indices(self._rows)
-        return slice(self._first + start, self._first + stop)
+        return slice(first + start, first + stop)

@@ -1,35 +1,21 @@
-"""The supported architectures, by the `model_type` of their config."""
+"""The supported architectures.
 
+Each module here lists its own: in `FAMILIES` by a config's `model_type`, and in `GGUF_FORMS` by `general.architecture`.
+"""
+
+import importlib
+import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
-from precast.models.config import ConfigError, Fields
-from precast.models.families.deepseek import DeepseekV3
-from precast.models.families.gemma3 import Gemma3, Gemma3BesideVision
-from precast.models.families.ling import Ling3
-from precast.models.families.llama import Llama
-from precast.models.families.mistral import Mistral, Mixtral
-from precast.models.families.phi3 import Phi3
-from precast.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
-from precast.models.families.qwen3_5 import Qwen35, Qwen35Moe
+from precast.models.config import ConfigError, ConfigFields
+from precast.models.gguf import GGUFForm
 from precast.models.layers import Decoder
 
-FAMILIES: dict[str, type[Llama]] = {
-    "llama": Llama,
-    "mistral": Mistral,
-    "mixtral": Mixtral,
-    "qwen2": Qwen2,
-    "qwen3": Qwen3,
-    "qwen3_moe": Qwen3Moe,
-    "gemma3_text": Gemma3,
-    "gemma3": Gemma3BesideVision,
-    "phi3": Phi3,
-    "deepseek_v3": DeepseekV3,
-    "qwen3_5": Qwen35,
-    "qwen3_5_text": Qwen35,
-    "qwen3_5_moe": Qwen35Moe,
-    "qwen3_5_moe_text": Qwen35Moe,
-    "bailing_hybrid": Ling3,
+_MODULES = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
+FAMILIES = {name: family for module in _MODULES for name, family in module.FAMILIES.items()}
+GGUF_FORMS: dict[str, type[GGUFForm]] = {
+    name: form for module in _MODULES for name, form in getattr(module, "GGUF_FORMS", {}).items()
 }
 
 
@@ -40,4 +26,5 @@ def define(config: Mapping[str, Any]) -> Decoder:
             f"The architecture {family!r} (model_type in config.json) is not supported. "
             f"Choose a model of one of these: {', '.join(FAMILIES)}. For a text encoder, give its ONNX export."
         )
-    return FAMILIES[family](Fields(config)).decoder()
+    model: Decoder = FAMILIES[family](ConfigFields(config)).decoder()
+    return model

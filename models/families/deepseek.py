@@ -1,23 +1,40 @@
 """DeepSeek-V3."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from precast.models import ops
-from precast.models.config import Fields
+from precast.models.config import ConfigError, ConfigFields
 from precast.models.families.llama import Llama
-from precast.models.latent import LatentAttention, LatentConfig
-from precast.models.layers import DecoderConfig, ExpertsConfig, GatedMLP, MixtureOfExperts
+from precast.models.gguf import Config, GGUFForm
+from precast.models.layers import (
+    DecoderConfig,
+    ExpertsConfig,
+    GatedMLP,
+    LatentAttention,
+    LatentConfig,
+    Layer,
+    MixtureOfExperts,
+    Step,
+)
 from precast.models.ops import Tensor, Weight
-from precast.models.step import Step
+
+_SOFTMAX, _SIGMOID = 1, 2
+"""Values of `expert_gating_func` in GGUF."""
 
 
 class GroupedExperts(MixtureOfExperts):
     """Experts chosen by sigmoid from the best few groups, beside an MLP that every token runs."""
 
     def __init__(
-        self, name: str, config: DecoderConfig, experts: ExpertsConfig, fields: Fields, bias: str, shared_limit: float
+        self,
+        name: str,
+        config: DecoderConfig,
+        experts: ExpertsConfig,
+        fields: ConfigFields,
+        bias: str,
+        shared_limit: float,
     ) -> None:
         super().__init__(name, config, experts)
         self.bias = Weight(f"{name}.gate.{bias}", (experts.count,), "vector")
@@ -31,7 +48,7 @@ class GroupedExperts(MixtureOfExperts):
             fields.choice(field, ["sigmoid"], "sigmoid")
         fields.choice("topk_method", ["noaux_tc"], "noaux_tc")
         each = fields.count("moe_shared_expert_intermediate_size", experts.inner_size)
-        size = each * fields.count("n_shared_experts", zero=True)
+        size = each * fields.count("n_shared_experts", least=0)
         shared = replace(config, intermediate_size=size)
         self.shared = GatedMLP(f"{name}.shared_experts", shared, shared_limit) if size else None
 
@@ -39,9 +56,9 @@ class GroupedExperts(MixtureOfExperts):
         choice = self.experts.chosen, self.experts.renormalize
         return ops.route_in_groups(logits, self.bias, *choice, groups=self.groups, kept=self.kept, scale=self.scale)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        routed = super().__call__(x)
-        return ops.add(routed, self.shared(x)) if self.shared else routed
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        routed = super().__call__(x, step)
+        return ops.add(routed, self.shared(x, step)) if self.shared else routed
 
 
 class DeepseekV3(Llama):
@@ -65,18 +82,19 @@ class DeepseekV3(Llama):
     }
 
     def read_config(self) -> DecoderConfig:
-        self.latent = LatentConfig.read(self.fields, self.fields.flag("rope_interleave", True))
-        # These describe the keys that a latent stands for, and transformers overrides them too.
-        self.fields = self.fields.with_values({"head_dim": self.latent.turning_size, "num_key_value_heads": 1})
-        return replace(self.latent.apply_to(super().read_config(), self.fields), mlp_bias=False)
+        return replace(super().read_config(), mlp_bias=False)
 
-    def attention(self, name: str, layer: int) -> Callable[[Tensor, Step], Tensor]:
-        return LatentAttention(f"{name}.self_attn", self.config, self.latent, layer)
+    def head_size(self, field: str = "qk_rope_head_dim") -> int:
+        """Only the part of a head that has RoPE counts, as in transformers."""
+        return super().head_size(field)
+
+    def attention(self, name: str, layer: int) -> Layer:
+        return LatentAttention(f"{name}.self_attn", self.config, LatentConfig.read(self.fields), layer)
 
     def is_dense(self, layer: int) -> bool:
-        return layer < self.fields.count("first_k_dense_replace", zero=True)
+        return layer < self.fields.count("first_k_dense_replace", least=0)
 
-    def mlp(self, name: str, layer: int) -> Callable[[Tensor], Tensor]:
+    def mlp(self, name: str, layer: int) -> Layer:
         if self.is_dense(layer):
             return super().mlp(name, layer)
         experts = self.read_experts("moe_intermediate_size", self.fields.flag("norm_topk_prob", True))
@@ -84,3 +102,67 @@ class DeepseekV3(Llama):
 
     def experts(self, name: str, experts: ExpertsConfig, layer: int) -> GroupedExperts:
         return GroupedExperts(name, self.config, experts, self.fields, "e_score_correction_bias", shared_limit=0.0)
+
+
+class DeepseekV3GGUF(GGUFForm):
+    model_type = "deepseek_v3"
+    names: ClassVar[Mapping[str, str]] = {"mlp.gate.e_score_correction_bias": "exp_probs_b.bias"}
+
+    def key_shape(self) -> tuple[int, int]:
+        return 1, self.keys.count("rope.dimension_count")
+
+    def rope(self, default_base: float = 10000.0) -> Config:
+        parameters = super().rope(default_base)
+        if parameters["rope_type"] in ("linear", "yarn"):
+            parameters["mscale_all_dim"] = 10 * self.keys.number("rope.scaling.yarn_log_multiplier", 0, zero=True)
+        return parameters
+
+    def yarn_gain(self, keys: ConfigFields, factor: float) -> float:
+        # The converter leaves out `mscale`. In DeepSeek's own models it cancels `mscale_all_dim`.
+        return 1.0 if keys.number("yarn_log_multiplier", 0, zero=True) else super().yarn_gain(keys, factor)
+
+    def config(self) -> Config:
+        sizes, dense_layers = self.keys.section("attention"), self.keys.count("leading_dense_block_count", 0, least=0)
+        if sizes.number("temperature_scale", 0, zero=True):
+            raise ConfigError("It scales its queries by their position, which is not supported. Choose another model.")
+        # An older file states the sizes of whole heads under the plain keys.
+        ending = "_mla" if "key_length_mla" in sizes else ""
+        latent = {
+            "q_lora_rank": sizes.count("q_lora_rank", 0, least=0) or None,
+            "kv_lora_rank": sizes.count("kv_lora_rank"),
+            "qk_nope_head_dim": sizes.count(f"key_length{ending}", least=self.head_size + 1) - self.head_size,
+            "qk_rope_head_dim": self.head_size,
+            "v_head_dim": sizes.count(f"value_length{ending}"),
+            "first_k_dense_replace": dense_layers,
+        }
+        return super().config() | latent | (self._routing() if dense_layers < self.layers else {})
+
+    def _routing(self) -> Config:
+        keys = self.keys
+        if (function := keys.count("expert_gating_func", 0, least=0) or _SOFTMAX) == _SOFTMAX:
+            raise ConfigError(
+                "It routes to its experts by softmax, as DeepSeek-V2 does, and precast runs only DeepSeek-V3's routing "
+                'by sigmoid. Choose another model. If this one has that, convert it again with "scoring_func": '
+                '"sigmoid" in its config.json.'
+            )
+        if function != _SIGMOID:
+            raise keys.refuse("expert_gating_func", f"{_SIGMOID}, which is routing by sigmoid")
+        inner, groups = keys.count("expert_feed_forward_length"), keys.count("expert_group_count", 0, least=0) or 1
+        # All the shared experts together are one MLP.
+        each = keys.count("expert_shared_feed_forward_length", 0, least=0) or inner
+        shared = keys.count("expert_shared_count", least=0) * each
+        return {
+            "n_routed_experts": self.experts,
+            "num_experts_per_tok": keys.count("expert_used_count"),
+            "moe_intermediate_size": inner,
+            "n_shared_experts": int(shared > 0),
+            "moe_shared_expert_intermediate_size": shared or None,
+            "n_group": groups,
+            "topk_group": keys.count("expert_group_used_count") if groups > 1 else 1,
+            "routed_scaling_factor": keys.number("expert_weights_scale", 0, zero=True) or 1.0,
+            "norm_topk_prob": keys.flag("expert_weights_norm", False),
+        }
+
+
+FAMILIES = {"deepseek_v3": DeepseekV3}
+GGUF_FORMS = {"deepseek2": DeepseekV3GGUF}

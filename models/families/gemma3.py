@@ -4,14 +4,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from precast.models.config import LONG_CONTEXT, Fields
+from precast.models.config import LONG_CONTEXT, ConfigFields
 from precast.models.families.llama import Llama
-from precast.models.layers import Block, DecoderConfig, RMSNorm
+from precast.models.gguf import Config, GGUFForm
+from precast.models.layers import AttentionConfig, Block, DecoderConfig, Residual, RMSNorm
 from precast.models.rope import Rope, read_rope
 
 
 class Gemma3(Llama):
-    """Sliding layers with a rotation of their own between full ones, and a norm after each branch as well as before."""
+    """Sliding layers with a RoPE of their own between full ones, and a norm after each branch as well as before."""
 
     # The published configs with a vision tower leave out every field that has its default.
     defaults: ClassVar[Mapping[str, Any]] = {
@@ -36,17 +37,18 @@ class Gemma3(Llama):
                 raise fields.refuse(name, "null")
         if fields.flag("use_bidirectional_attention", False):
             raise fields.refuse("use_bidirectional_attention", "false, as in a model that generates text")
+        return replace(config, norm_offset=1.0, embedding_scale=config.hidden_size**0.5)
+
+    def slides(self, layer: int) -> bool:
+        period = self.fields.count("sliding_window_pattern", 6)
+        return self.has_type(layer, "sliding_attention", (layer + 1) % period > 0)
+
+    def attention_config(self, layer: int) -> AttentionConfig:
+        fields, config = self.fields, super().attention_config(layer)
         local = fields.section("rope_parameters").section("sliding_attention")
-        config = replace(
-            config,
-            qk_norm=True,
-            norm_offset=1.0,
-            embedding_scale=config.hidden_size**0.5,
-            attention_scale=fields.number("query_pre_attn_scalar", 256) ** -0.5,
-            sliding_rope=read_rope(fields, local, config.head_size, fields.number("rope_local_base_freq", 1e4)),
-        )
-        period = fields.count("sliding_window_pattern", 6)
-        return self.with_window(config, self.sliding_layers(config, lambda layer: (layer + 1) % period > 0))
+        local_rope = read_rope(fields, local, config.head_size, fields.number("rope_local_base_freq", 1e4))
+        scale = fields.number("query_pre_attn_scalar", 256) ** -0.5
+        return replace(config, qk_norm=True, scale=scale, rope=local_rope if config.window else config.rope)
 
     def read_rope(self, head_size: int) -> Rope:
         fields, by_layer = self.fields, self.fields.section("rope_parameters")
@@ -58,21 +60,17 @@ class Gemma3(Llama):
         return read_rope(fields, parameters, head_size, fields.number("rope_theta", 1e6))
 
     def block(self, name: str, layer: int) -> Block:
-        attention, mlp = self.attention(name, layer), self.mlp(name, layer)
-        before_attention, after_attention, before_mlp, after_mlp = (
-            RMSNorm(f"{name}.{place}_layernorm", self.config)
-            for place in ("input", "post_attention", "pre_feedforward", "post_feedforward")
-        )
+        def norm(place: str) -> RMSNorm:
+            return RMSNorm(f"{name}.{place}_layernorm", self.config)
+
         return Block(
-            before_attention,
-            lambda x, step: after_attention(attention(x, step)),
-            before_mlp,
-            lambda x: after_mlp(mlp(x)),
+            Residual(norm("input"), self.attention(name, layer), norm("post_attention")),
+            Residual(norm("pre_feedforward"), self.mlp(name, layer), norm("post_feedforward")),
         )
 
 
 class Gemma3BesideVision(Gemma3):
-    def __init__(self, fields: Fields) -> None:
+    def __init__(self, fields: ConfigFields) -> None:
         if "text_config" not in fields:
             raise fields.refuse("text_config", "an object")
         # The head belongs to the outer model.
@@ -81,3 +79,31 @@ class Gemma3BesideVision(Gemma3):
             LONG_CONTEXT: fields.flag(LONG_CONTEXT, False),
         }
         super().__init__(fields.section("text_config").with_values(outer))
+
+
+class Gemma3GGUF(GGUFForm):
+    model_type = "gemma3_text"
+
+    def rope(self, default_base: float = 1e6) -> Config:
+        local = {"rope_type": "default", "rope_theta": self.keys.number("rope.freq_base_swa", 10000.0)}
+        return {"full_attention": super().rope(default_base), "sliding_attention": local}
+
+    def config(self) -> Config:
+        keys, pattern = self.keys, "attention.sliding_window_pattern"
+        window = keys.count("attention.sliding_window", 0, least=0)
+        if isinstance(keys.values.get(pattern, 6), int):
+            slides = [(layer + 1) % keys.count(pattern, 6) > 0 for layer in range(self.layers)]
+        else:
+            slides = list(map(bool, keys.per_layer(pattern, self.layers)))
+        return super().config() | {
+            "hidden_activation": "gelu_pytorch_tanh",
+            "sliding_window": window or self.context,
+            "layer_types": ["sliding_attention" if window and slide else "full_attention" for slide in slides],
+            # The file does not say. Only the 27B model, known by its 62 layers, does not scale by its head size.
+            "query_pre_attn_scalar": self.width // self.heads if self.layers == 62 else self.head_size,
+            "final_logit_softcapping": keys.number("final_logit_softcapping", 0.0, zero=True) or None,
+        }
+
+
+FAMILIES = {"gemma3_text": Gemma3, "gemma3": Gemma3BesideVision}
+GGUF_FORMS = {"gemma3": Gemma3GGUF}

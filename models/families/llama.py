@@ -1,14 +1,24 @@
 """Llama 2 and 3, and the many models that share their shape, such as SmolLM2. Other families state how they differ."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from precast.models.config import Fields
-from precast.models.layers import Attention, Block, Decoder, DecoderConfig, ExpertsConfig, GatedMLP, RMSNorm
-from precast.models.ops import Activation, Tensor, Weight
+from precast.models.config import ConfigFields
+from precast.models.gguf import Config, GGUFForm
+from precast.models.layers import (
+    Attention,
+    AttentionConfig,
+    Block,
+    Decoder,
+    DecoderConfig,
+    ExpertsConfig,
+    GatedMLP,
+    Layer,
+    Residual,
+    RMSNorm,
+)
+from precast.models.ops import Activation, Weight
 from precast.models.rope import Rope, read_rope, rope_parameters
-from precast.models.step import AttentionCache, Step
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -25,61 +35,66 @@ class Llama:
     activation_field = "hidden_act"
     embedding_name = "model.embed_tokens.weight"
 
-    def __init__(self, fields: Fields) -> None:
+    def __init__(self, fields: ConfigFields) -> None:
         self.fields = fields.with_defaults(self.defaults)
         self.config = self.read_config()
 
     def read_config(self) -> DecoderConfig:
         fields = self.fields
-        hidden_size, heads = fields.count("hidden_size"), fields.count("num_attention_heads")
-        kv_heads, head_size = fields.count("num_key_value_heads", heads), fields.count("head_dim", hidden_size // heads)
-        if heads % kv_heads:
-            raise fields.refuse("num_key_value_heads", f"a divisor of the {heads} attention heads")
-        if head_size % 2:
-            raise fields.refuse("head_dim", f"an even head size, not {head_size}")
         return DecoderConfig(
             vocab_size=fields.count("vocab_size"),
-            hidden_size=hidden_size,
+            hidden_size=fields.count("hidden_size"),
             intermediate_size=fields.count("intermediate_size"),
             layers=fields.count("num_hidden_layers"),
-            heads=heads,
-            kv_heads=kv_heads,
-            head_size=head_size,
             norm_epsilon=fields.number("rms_norm_eps", 1e-6),
-            rope=self.read_rope(head_size),
+            rope=self.read_rope(self.head_size()),
             tied_head=fields.flag("tie_word_embeddings", False),
             activation=_ACTIVATIONS[fields.choice(self.activation_field, _ACTIVATIONS, "silu")],
-            qkv_bias=fields.flag("attention_bias", False),
-            output_bias=fields.flag("attention_bias", False),
             mlp_bias=fields.flag("mlp_bias", False),
         )
+
+    def head_size(self, field: str = "head_dim") -> int:
+        size = self.fields.count(field, self.fields.count("hidden_size") // self.fields.count("num_attention_heads"))
+        if size % 2:
+            raise self.fields.refuse(field, f"an even head size, not {size}")
+        return size
 
     def read_rope(self, head_size: int) -> Rope:
         return read_rope(self.fields, rope_parameters(self.fields), head_size, self.fields.number("rope_theta", 1e4))
 
-    def with_window(self, config: DecoderConfig, sliding: Iterable[int]) -> DecoderConfig:
-        """Give some layers the config's sliding window."""
-        layers = frozenset(sliding)
-        return replace(config, window=self.fields.count("sliding_window"), sliding_layers=layers) if layers else config
+    def attention_config(self, layer: int) -> AttentionConfig:
+        fields = self.fields
+        heads, bias = fields.count("num_attention_heads"), fields.flag("attention_bias", False)
+        if heads % (kv_heads := fields.count("num_key_value_heads", heads)):
+            raise fields.refuse("num_key_value_heads", f"a divisor of the {heads} attention heads")
+        return AttentionConfig(
+            heads=heads,
+            kv_heads=kv_heads,
+            head_size=self.head_size(),
+            rope=self.config.rope,
+            window=fields.count("sliding_window") if self.slides(layer) else None,
+            qkv_bias=bias,
+            output_bias=bias,
+        )
 
-    def sliding_layers(self, config: DecoderConfig, otherwise: Callable[[int], bool]) -> list[int]:
-        """Follow `layer_types`, or a family's rule where a config has none."""
+    def slides(self, layer: int) -> bool:
+        """Whether a layer has the config's sliding window."""
+        return False
+
+    def has_type(self, layer: int, kind: str, otherwise: bool) -> bool:
+        """Whether `layer_types` gives a layer this kind in place of full attention. `otherwise` serves without it."""
         if "layer_types" not in self.fields:
-            return [layer for layer in range(config.layers) if otherwise(layer)]
-        types = self.fields.choices("layer_types", ("full_attention", "sliding_attention"), config.layers)
-        return [layer for layer, kind in enumerate(types) if kind == "sliding_attention"]
+            return otherwise
+        return self.fields.choices("layer_types", ("full_attention", kind), self.config.layers)[layer] == kind
 
-    def recurrent_layers(self, config: DecoderConfig, period_field: str) -> frozenset[int]:
+    def recurrent_layers(self, period_field: str) -> list[int]:
         """Follow `layer_types`, or else let the last layer of each period attend."""
-        if "layer_types" in self.fields:
-            field, types = "layer_types", ("full_attention", "linear_attention")
-            recurrent = [kind == "linear_attention" for kind in self.fields.choices(field, types, config.layers)]
-        else:
-            field, period = period_field, self.fields.count(period_field)
-            recurrent = [(layer + 1) % period > 0 for layer in range(config.layers)]
-        if all(recurrent):
+        field, layers = self.fields.first_of("layer_types", period_field), range(self.config.layers)
+        period = self.fields.count(field) if field == period_field else 1
+        recurrent = [layer for layer in layers if self.has_type(layer, "linear_attention", (layer + 1) % period > 0)]
+        if len(recurrent) == len(layers):
             raise self.fields.refuse(field, "at least one layer of full attention")
-        return frozenset(layer for layer in range(config.layers) if recurrent[layer])
+        return recurrent
 
     def read_experts(self, size_field: str, renormalize: bool) -> ExpertsConfig:
         count = self.fields.count(self.fields.first_of("num_local_experts", "n_routed_experts", "num_experts"))
@@ -90,18 +105,16 @@ class Llama:
             count=count, chosen=chosen, inner_size=self.fields.count(size_field), renormalize=renormalize
         )
 
-    def attention(self, name: str, layer: int) -> Callable[[Tensor, Step], Tensor]:
-        return Attention(f"{name}.self_attn", self.config, layer)
+    def attention(self, name: str, layer: int) -> Layer:
+        return Attention(f"{name}.self_attn", self.config, self.attention_config(layer), layer)
 
-    def mlp(self, name: str, layer: int) -> Callable[[Tensor], Tensor]:
+    def mlp(self, name: str, layer: int) -> Layer:
         return GatedMLP(f"{name}.mlp", self.config)
 
-    def block(self, name: str, layer: int) -> Block:
+    def block(self, name: str, layer: int) -> Layer:
         return Block(
-            RMSNorm(f"{name}.input_layernorm", self.config),
-            self.attention(name, layer),
-            RMSNorm(f"{name}.post_attention_layernorm", self.config),
-            self.mlp(name, layer),
+            Residual(RMSNorm(f"{name}.input_layernorm", self.config), self.attention(name, layer)),
+            Residual(RMSNorm(f"{name}.post_attention_layernorm", self.config), self.mlp(name, layer)),
         )
 
     def decoder(self) -> Decoder:
@@ -114,9 +127,23 @@ class Llama:
             blocks=[self.block(f"model.layers.{layer}", layer) for layer in range(config.layers)],
             norm=RMSNorm("model.norm", config),
             output=embedding if config.tied_head else Weight("lm_head.weight", table, "vocabulary"),
-            caches=[
-                AttentionCache(len(layers), config.kv_heads, config.head_size, *config.reach(layers[0]), config.latent)
-                for layers in config.cache_groups()
-            ],
-            skipped_layers=self.fields.count(self.fields.first_of(*_PREDICTION_FIELDS), 0, zero=True),
+            skipped_layers=self.fields.count(self.fields.first_of(*_PREDICTION_FIELDS), 0, least=0),
         )
+
+
+class LlamaGGUF(GGUFForm):
+    """Also Mistral, whose sliding window the converter leaves out, and Mixtral, which has experts."""
+
+    model_type = "llama"
+    permutes_heads = True
+
+    def config(self) -> Config:
+        config = super().config()
+        if not self.experts:
+            return config | {"attention_bias": self.qkv_bias, "mlp_bias": "blk.0.ffn_up.bias" in self.tensors}
+        chosen = self.keys.count("expert_used_count")
+        return config | {"model_type": "mixtral", "num_local_experts": self.experts, "num_experts_per_tok": chosen}
+
+
+FAMILIES = {"llama": Llama}
+GGUF_FORMS = {"llama": LlamaGGUF}

@@ -1,11 +1,11 @@
-"""Mistral and Mixtral."""
+"""Mistral and Mixtral. Their GGUF form is Llama's."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from precast.models.families.llama import Llama
-from precast.models.layers import DecoderConfig, MixtureOfExperts
+from precast.models.layers import MixtureOfExperts
 
 
 class Mistral(Llama):
@@ -17,10 +17,9 @@ class Mistral(Llama):
         "sliding_window": 4096,
     }
 
-    def read_config(self) -> DecoderConfig:
-        config = super().read_config()
+    def slides(self, layer: int) -> bool:
         # transformers loads a Mistral that has `layer_types` as a Ministral, which follows them.
-        return self.with_window(config, self.sliding_layers(config, lambda _: "sliding_window" in self.fields))
+        return self.has_type(layer, "sliding_attention", "sliding_window" in self.fields)
 
 
 class Mixtral(Mistral):
@@ -38,3 +37,6 @@ class Mixtral(Mistral):
     def mlp(self, name: str, layer: int) -> MixtureOfExperts:
         experts = replace(self.read_experts("intermediate_size", renormalize=True), names=("w1", "w3", "w2"))
         return MixtureOfExperts(f"{name}.block_sparse_moe", self.config, experts)
+
+
+FAMILIES = {"mistral": Mistral, "mixtral": Mixtral}

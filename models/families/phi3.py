@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from precast.models.families.mistral import Mistral
+from precast.models.gguf import Config, GGUFForm
 from precast.models.layers import Attention, DecoderConfig, GatedMLP, Linear, stacked_linears
 from precast.models.rope import Rope, read_rope, rope_parameters, type_field
 
 
 class _Attention(Attention):
-    def projections(self, name: str, config: DecoderConfig, widths: Sequence[int]) -> list[Linear]:
-        return stacked_linears(f"{name}.qkv_proj", config.hidden_size, widths)
+    def projections(self, name: str, inputs: int, widths: Sequence[int]) -> list[Linear]:
+        return stacked_linears(f"{name}.qkv_proj", inputs, widths)
 
 
 class _MLP(GatedMLP):
@@ -19,7 +20,7 @@ class _MLP(GatedMLP):
 
 
 class Phi3(Mistral):
-    """Mistral with its projections stored stacked, and a rotation that may leave out the end of each head."""
+    """Mistral with its projections stored stacked, and partial RoPE."""
 
     defaults: ClassVar[Mapping[str, Any]] = {
         "max_position_embeddings": 4096,
@@ -41,7 +42,21 @@ class Phi3(Mistral):
         return read_rope(self.fields, parameters, head_size, self.fields.number("rope_theta", 1e4), partial=True)
 
     def attention(self, name: str, layer: int) -> Attention:
-        return _Attention(f"{name}.self_attn", self.config, layer)
+        return _Attention(f"{name}.self_attn", self.config, self.attention_config(layer), layer)
 
     def mlp(self, name: str, layer: int) -> GatedMLP:
         return _MLP(f"{name}.mlp", self.config)
+
+
+class Phi3GGUF(GGUFForm):
+    model_type = "phi3"
+
+    def config(self) -> Config:
+        return super().config() | {
+            "original_max_position_embeddings": self.original_context(),
+            "sliding_window": self.keys.count("attention.sliding_window", 0, least=0) or None,
+        }
+
+
+FAMILIES = {"phi3": Phi3}
+GGUF_FORMS = {"phi3": Phi3GGUF}

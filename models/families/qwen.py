@@ -1,12 +1,12 @@
 """Qwen2 (which Qwen2.5 is too), Qwen3 and Qwen3-MoE."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from precast.models.families.llama import Llama
-from precast.models.layers import DecoderConfig, MixtureOfExperts
-from precast.models.ops import Tensor
+from precast.models.gguf import Config, GGUFForm
+from precast.models.layers import AttentionConfig, DecoderConfig, Layer, MixtureOfExperts
 
 
 class _Qwen(Llama):
@@ -19,24 +19,26 @@ class _Qwen(Llama):
     }
 
     def read_config(self) -> DecoderConfig:
-        config = super().read_config()
         if "dual_chunk_attention_config" in self.fields:
             raise self.fields.refuse("dual_chunk_attention_config", "a config without it")
-        if not (self.fields.flag("use_sliding_window", False) and "sliding_window" in self.fields):
-            if self.sliding_layers(config, lambda _: False):
-                raise self.fields.refuse("layer_types", "use_sliding_window and a sliding_window for sliding layers")
-            return config
-        return self.with_window(config, self.sliding_layers(config, self.slides))
+        return super().read_config()
 
     def slides(self, layer: int) -> bool:
-        return layer >= self.fields.count("max_window_layers", 28, zero=True)
+        enabled = self.fields.flag("use_sliding_window", False) and "sliding_window" in self.fields
+        slides = self.has_type(layer, "sliding_attention", enabled and layer >= self.first_sliding_layer())
+        if slides and not enabled:
+            raise self.fields.refuse("layer_types", "use_sliding_window and a sliding_window for sliding layers")
+        return slides
+
+    def first_sliding_layer(self) -> int:
+        return self.fields.count("max_window_layers", 28, least=0)
 
 
 class Qwen2(_Qwen):
     """Queries, keys and values have biases."""
 
-    def read_config(self) -> DecoderConfig:
-        return replace(super().read_config(), qkv_bias=True, output_bias=False)
+    def attention_config(self, layer: int) -> AttentionConfig:
+        return replace(super().attention_config(layer), qkv_bias=True, output_bias=False)
 
 
 class Qwen3(_Qwen):
@@ -44,8 +46,8 @@ class Qwen3(_Qwen):
 
     defaults: ClassVar[Mapping[str, Any]] = {**_Qwen.defaults, "head_dim": 128}
 
-    def read_config(self) -> DecoderConfig:
-        return replace(super().read_config(), qk_norm=True)
+    def attention_config(self, layer: int) -> AttentionConfig:
+        return replace(super().attention_config(layer), qk_norm=True)
 
 
 class Qwen3Moe(Qwen3):
@@ -60,11 +62,42 @@ class Qwen3Moe(Qwen3):
         "num_experts_per_tok": 8,
     }
 
-    def slides(self, layer: int) -> bool:
-        return True
+    def first_sliding_layer(self) -> int:
+        return 0
 
-    def mlp(self, name: str, layer: int) -> Callable[[Tensor], Tensor]:
+    def mlp(self, name: str, layer: int) -> Layer:
         if layer in self.fields.indices("mlp_only_layers") or (layer + 1) % self.fields.count("decoder_sparse_step", 1):
             return super().mlp(name, layer)
         experts = self.read_experts("moe_intermediate_size", self.fields.flag("norm_topk_prob", False))
         return MixtureOfExperts(f"{name}.mlp", self.config, experts)
+
+
+class Qwen2GGUF(GGUFForm):
+    model_type = "qwen2"
+
+
+class Qwen3GGUF(GGUFForm):
+    model_type = "qwen3"
+
+    def config(self) -> Config:
+        return super().config() | {"attention_bias": self.qkv_bias}
+
+
+class Qwen3MoeGGUF(Qwen3GGUF):
+    model_type = "qwen3_moe"
+
+    def inner_size(self) -> int:
+        return self.keys.count("expert_feed_forward_length")
+
+    def config(self) -> Config:
+        return super().config() | {
+            "num_experts": self.experts,
+            "num_experts_per_tok": self.keys.count("expert_used_count"),
+            "moe_intermediate_size": self.inner_size(),
+            # The converter does not record this, and llama.cpp takes it to be true, as it is in Qwen's own models.
+            "norm_topk_prob": self.keys.flag("expert_weights_norm", True),
+        }
+
+
+FAMILIES = {"qwen2": Qwen2, "qwen3": Qwen3, "qwen3_moe": Qwen3Moe}
+GGUF_FORMS = {"qwen2": Qwen2GGUF, "qwen3": Qwen3GGUF, "qwen3moe": Qwen3MoeGGUF}

@@ -1,39 +1,44 @@
 """Qwen3.5 and Qwen3.5-MoE, as text models or as the text half of ones that also see."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
 from precast.models import ops
-from precast.models.config import LONG_CONTEXT, TILED_HEADS, Fields
-from precast.models.delta import DeltaRule, convolution, with_state
+from precast.models.config import LONG_CONTEXT, ConfigFields
 from precast.models.families.llama import Llama
+from precast.models.gguf import Config, GGUFForm, Vector, logarithm
 from precast.models.layers import (
     Attention,
     DecoderConfig,
+    DeltaRule,
     ExpertsConfig,
     GatedMLP,
+    Layer,
     Linear,
     MixtureOfExperts,
+    Step,
+    convolution,
+    exact_linear,
     linear,
-    steering,
 )
 from precast.models.ops import Columns, DeltaState, Tensor
 from precast.models.rope import Rope, read_rope, rope_parameters
-from precast.models.step import Step
+
+TILED_HEADS = "precast_tiled_value_heads"
+"""A config field of our own, which says that the value heads are in the order that GGUF files give them."""
 
 
 class GatedAttention(Attention):
     """Each query head is followed by a gate for its output."""
 
-    def projections(self, name: str, config: DecoderConfig, widths: Sequence[int]) -> list[Linear]:
-        return super().projections(name, config, [2 * widths[0], *widths[1:]])
+    def projections(self, name: str, inputs: int, widths: Sequence[int]) -> list[Linear]:
+        return super().projections(name, inputs, [2 * widths[0], *widths[1:]])
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        both, keys, values, size = self.query(x), self.key(x), self.value(x), self.head_size
-        heads = self.query.matrix.shape[0] // (2 * size)
-        queries, gates = (ops.arrange(heads, Columns(both, size, first)) for first in (0, size))
-        return self.output(ops.sigmoid_gate(gates, self.attend(queries, keys, values, step)))
+        (both, *others), size = [projection(x) for projection in self.inputs], self.config.head_size
+        queries, gates = (ops.arrange(self.config.heads, Columns(both, size, first)) for first in (0, size))
+        return self.output(ops.sigmoid_gate(gates, self.attend([queries, *others], step)))
 
 
 class GatedDeltaNet:
@@ -43,7 +48,7 @@ class GatedDeltaNet:
         width, heads = config.hidden_size, state.value_heads
         self.mixed = linear(f"{name}.in_proj_qkv", width, state.channels)
         self.gate = linear(f"{name}.in_proj_z", width, heads * state.value_size)
-        self.strength, self.decay = (steering(f"{name}.in_proj_{part}", width, heads) for part in "ba")
+        self.strength, self.decay = (exact_linear(f"{name}.in_proj_{part}", width, heads) for part in "ba")
         self.taps = convolution(f"{name}.conv1d", state.channels, state.taps)
         self.rule = DeltaRule(name, config, state, layer, norm_name="norm", decays=heads, tiled=tiled)
         self.output = linear(f"{name}.out_proj", heads * state.value_size, width)
@@ -70,41 +75,41 @@ class Qwen35(Llama):
         "linear_num_value_heads": 32,
     }
 
-    def __init__(self, fields: Fields) -> None:
+    def __init__(self, fields: ConfigFields) -> None:
         if "text_config" in fields:
             # The head belongs to the outer model, where that says anything of it.
             outer = {name: fields.flag(name, False) for name in ("tie_word_embeddings", LONG_CONTEXT) if name in fields}
             fields = fields.section("text_config").with_values(outer)
         super().__init__(fields)
+        self.recurrent = self.recurrent_layers("full_attention_interval")
 
     def read_config(self) -> DecoderConfig:
-        fields, config = self.fields, replace(super().read_config(), qk_norm=True, norm_offset=1.0, mlp_bias=False)
-        fields.choice("hidden_act", ("silu", "swish"), "silu")
-        if not fields.flag("attn_output_gate", True):
-            raise fields.refuse("attn_output_gate", "true")
-        layers = self.recurrent_layers(config, "full_attention_interval")
-        self.state = DeltaState(
-            layers=len(layers),
-            key_heads=fields.count("linear_num_key_heads"),
-            value_heads=fields.count("linear_num_value_heads"),
-            key_size=fields.count("linear_key_head_dim"),
-            value_size=fields.count("linear_value_head_dim"),
-            taps=fields.count("linear_conv_kernel_dim"),
-        )
-        if self.state.value_heads % self.state.key_heads:
-            raise fields.refuse("linear_num_key_heads", f"a divisor of the {self.state.value_heads} value heads")
-        return with_state(config, layers, self.state)
+        self.fields.choice("hidden_act", ("silu", "swish"), "silu")
+        if not self.fields.flag("attn_output_gate", True):
+            raise self.fields.refuse("attn_output_gate", "true")
+        return replace(super().read_config(), norm_offset=1.0, mlp_bias=False)
 
     def read_rope(self, head_size: int) -> Rope:
         # Sections give pictures positions in three dimensions. For text, all three are the same.
         parameters = rope_parameters(self.fields).without("mrope_section")
         return read_rope(self.fields, parameters, head_size, self.fields.number("rope_theta", 1e4), partial=True)
 
-    def attention(self, name: str, layer: int) -> Callable[[Tensor, Step], Tensor]:
-        if layer not in self.config.recurrent_layers:
-            return GatedAttention(f"{name}.self_attn", self.config, layer)
-        tiled = self.fields.flag(TILED_HEADS, False)
-        return GatedDeltaNet(f"{name}.linear_attn", self.config, self.state, layer, tiled)
+    def attention(self, name: str, layer: int) -> Layer:
+        fields = self.fields
+        if layer not in self.recurrent:
+            config = replace(self.attention_config(layer), qk_norm=True)
+            return GatedAttention(f"{name}.self_attn", self.config, config, layer)
+        sizes = DeltaState(
+            layers=1,
+            key_heads=fields.count("linear_num_key_heads"),
+            value_heads=fields.count("linear_num_value_heads"),
+            key_size=fields.count("linear_key_head_dim"),
+            value_size=fields.count("linear_value_head_dim"),
+            taps=fields.count("linear_conv_kernel_dim"),
+        )
+        if sizes.value_heads % sizes.key_heads:
+            raise fields.refuse("linear_num_key_heads", f"a divisor of the {sizes.value_heads} value heads")
+        return GatedDeltaNet(f"{name}.linear_attn", self.config, sizes, layer, fields.flag(TILED_HEADS, False))
 
 
 class ExpertsBesideSharedOne(MixtureOfExperts):
@@ -113,10 +118,10 @@ class ExpertsBesideSharedOne(MixtureOfExperts):
     def __init__(self, name: str, config: DecoderConfig, experts: ExpertsConfig) -> None:
         super().__init__(name, config, experts)
         self.shared = GatedMLP(f"{name}.shared_expert", config)
-        self.shared_gate = steering(f"{name}.shared_expert_gate", config.hidden_size, 1)
+        self.shared_gate = exact_linear(f"{name}.shared_expert_gate", config.hidden_size, 1)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return ops.add(super().__call__(x), ops.sigmoid_gate(self.shared_gate(x), self.shared(x)))
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        return ops.add(super().__call__(x, step), ops.sigmoid_gate(self.shared_gate(x), self.shared(x, step)))
 
 
 class Qwen35Moe(Qwen35):
@@ -136,6 +141,62 @@ class Qwen35Moe(Qwen35):
         self.fields = self.fields.with_values({"intermediate_size": shared})
         return super().read_config()
 
-    def mlp(self, name: str, layer: int) -> Callable[[Tensor], Tensor]:
+    def mlp(self, name: str, layer: int) -> Layer:
         experts = self.read_experts("moe_intermediate_size", renormalize=True)
         return ExpertsBesideSharedOne(f"{name}.mlp", self.config, experts)
+
+
+class Qwen35GGUF(GGUFForm):
+    """The converter's order of value heads is kept. Undoing it would cut through the blocks of the output matrix."""
+
+    model_type = "qwen3_5_text"
+    names: ClassVar[Mapping[str, str]] = {"linear_attn.dt_bias": "ssm_dt.bias"}
+    fused: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        **GGUFForm.fused,
+        "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+        "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    }
+
+    def restore(self, name: str, values: Vector) -> Vector:
+        return logarithm(-values) if name.endswith("A_log") else values
+
+    def recurs(self, layer: int) -> bool:
+        if "attention.recurrent_layers" in self.keys:
+            return bool(self.keys.per_layer("attention.recurrent_layers", self.blocks)[layer])
+        return (layer + 1) % self.keys.count("full_attention_interval", 4) > 0
+
+    def config(self) -> Config:
+        state, recurrent = self.keys.section("ssm"), map(self.recurs, range(self.layers))
+        value_heads, inner_size = state.count("time_step_rank"), state.count("inner_size")
+        if inner_size % value_heads:
+            raise state.refuse("inner_size", f"a multiple of the {value_heads} value heads")
+        return super().config() | {
+            "layer_types": ["linear_attention" if recurs else "full_attention" for recurs in recurrent],
+            # This serves only where RoPE covers a whole head. Otherwise its parameters give the share.
+            "partial_rotary_factor": 1.0,
+            "linear_num_key_heads": state.count("group_count"),
+            "linear_num_value_heads": value_heads,
+            "linear_key_head_dim": state.count("state_size"),
+            "linear_value_head_dim": inner_size // value_heads,
+            "linear_conv_kernel_dim": state.count("conv_kernel"),
+            TILED_HEADS: True,
+        }
+
+
+class Qwen35MoeGGUF(Qwen35GGUF):
+    model_type = "qwen3_5_moe_text"
+
+    def inner_size(self) -> int:
+        return self.keys.count("expert_shared_feed_forward_length")
+
+    def config(self) -> Config:
+        return super().config() | {
+            "num_experts": self.experts,
+            "num_experts_per_tok": self.keys.count("expert_used_count"),
+            "moe_intermediate_size": self.keys.count("expert_feed_forward_length"),
+            "shared_expert_intermediate_size": self.inner_size(),
+        }
+
+
+FAMILIES = {"qwen3_5": Qwen35, "qwen3_5_text": Qwen35, "qwen3_5_moe": Qwen35Moe, "qwen3_5_moe_text": Qwen35Moe}
+GGUF_FORMS = {"qwen35": Qwen35GGUF, "qwen35moe": Qwen35MoeGGUF}

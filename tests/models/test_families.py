@@ -7,6 +7,7 @@ import pytest
 from precast.models.config import ConfigError
 from precast.models.families import define
 from support.checkpoints import CONFIG, tiny_config
+from support.conversions import settings
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 128}
 
@@ -14,7 +15,7 @@ LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "origi
 def test_older_and_newer_spellings_of_rope_give_the_same_model():
     older = CONFIG | {"rope_theta": 5e5, "rope_scaling": {"type": "llama3", **LLAMA3}}
     newer = CONFIG | {"rope_theta": None, "rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3}}
-    assert define(older).config == define(newer).config != define(CONFIG).config
+    assert define(older).groups == define(newer).groups != define(CONFIG).groups
 
 
 def test_linear_scaling_slows_every_frequency():
@@ -47,8 +48,8 @@ def test_gemma_reads_the_same_from_a_config_of_defaults_and_from_a_full_one():
             "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
         },
     }
-    assert older.config == define(newer).config
-    assert [(cache.layers, cache.heads, cache.window) for cache in older.caches] == [(5, 4, None), (29, 4, 1024)]
+    assert settings(older) == settings(define(newer))
+    assert [(len(group.caches), group.contents.window) for group in older.groups] == [(5, None), (29, 1024)]
 
 
 @pytest.mark.parametrize(
@@ -66,7 +67,8 @@ def test_gemma_reads_the_same_from_a_config_of_defaults_and_from_a_full_one():
     ],
 )
 def test_windows_follow_the_rules_and_defaults_of_transformers(change, windows):
-    assert [cache.window for cache in define(CONFIG | {"max_position_embeddings": 8192} | change).caches] == windows
+    groups = define(CONFIG | {"max_position_embeddings": 8192} | change).groups
+    assert [group.contents.window for group in groups] == windows
 
 
 @pytest.mark.parametrize(
@@ -142,12 +144,15 @@ def test_ling_reads_the_same_as_published_and_as_transformers_saves_it():
         "layer_types": ["linear_attention", "full_attention"] * 2,
         "mlp_layer_types": ["dense", "sparse", "sparse", "sparse"],
     }
-    first, second = define(published), define(saved)
-    assert first.config == second.config
-    assert first.blocks[3].mlp.experts == second.blocks[3].mlp.experts
+    assert settings(define(published)) == settings(define(saved))
 
 
-def test_deepseek_caches_only_the_latent_and_the_dimensions_that_turn():
+def test_deepseek_caches_only_the_latent_and_the_rope_dimensions():
     sizes = {"vocab_size": 129280, "hidden_size": 7168, "intermediate_size": 18432, "num_attention_heads": 128}
-    (cache,) = define({"model_type": "deepseek_v3", "num_hidden_layers": 61, **sizes}).caches
-    assert (cache.layers, cache.heads, cache.head_size, cache.latent) == (61, 1, 576, 512)
+    (group,) = define({"model_type": "deepseek_v3", "num_hidden_layers": 61, **sizes}).groups
+    assert (len(group.caches), group.contents.heads, group.contents.head_size, group.contents.latent) == (
+        61,
+        1,
+        576,
+        512,
+    )

@@ -5,16 +5,17 @@ from pathlib import Path
 from typing import Any
 
 import gguf
-import numpy as np
 from numpy.typing import NDArray
 
 from precast.compiler.checkpoints.base import StoredTensor
-from precast.compiler.checkpoints.gguf.architectures import ARCHITECTURES, describe_unsupported
 from precast.compiler.checkpoints.gguf.file import FLOAT_TYPES, Entry, GGUFFile
 from precast.compiler.checkpoints.gguf.metadata import REMEDY, Metadata
 from precast.compiler.checkpoints.gguf.names import list_names, model_name, part_names
 from precast.compiler.checkpoints.gguf.vocabulary import Vocabulary
-from precast.compiler.checkpoints.gguf.weights import Weights
+from precast.compiler.checkpoints.gguf.weights import Entries, find_views
+from precast.models.config import ConfigError
+from precast.models.families import GGUF_FORMS, define
+from precast.models.ops import Weight
 from precast.runtime.bundle.manifest import Text
 from precast.runtime.errors import CompileError, RequestError
 from precast.runtime.request import Sampling
@@ -28,18 +29,21 @@ class GGUFCheckpoint:
         self.name = name or model_name(path.name).encode(errors="replace").decode()
         parts = _open_parts(path)
         metadata = parts[0].metadata
-        architecture = _architecture(metadata)
-        weights = Weights(_join(parts), metadata)
-        self.config = ARCHITECTURES[architecture](metadata.section(architecture), weights).describe()
-        weights.require_all_taken(architecture)
-        self._views = weights.views
+        architecture, entries = _architecture(metadata), Entries(_join(parts), metadata)
+        try:
+            form = GGUF_FORMS[architecture](architecture, metadata.section(architecture), entries)
+            entries.require_layers(form)
+            self.config = form.config()
+            self._views = find_views(define(self.config).parts(Weight), form, entries)
+        except ConfigError as error:
+            raise CompileError(f"Cannot compile {path}. {error}") from None
         self.tensors: Mapping[str, StoredTensor] = {name: view.stored for name, view in self._views.items()}
         self.quantization = self._quantization(metadata)
         """The file's own name for its mix of types, such as Q4_K_M. None if it holds only floats."""
 
         vocabulary = Vocabulary(metadata)
         if len(vocabulary) > (rows := self.config["vocab_size"]):
-            metadata.refuse(f"has {len(vocabulary):,} tokens, and embeddings for only {rows:,}. {REMEDY}")
+            metadata.refuse_file(f"has {len(vocabulary):,} tokens, and embeddings for only {rows:,}. {REMEDY}")
         self.tokenizer_json = vocabulary.tokenizer_json
         self.chat_template = metadata.text("tokenizer.chat_template", "") or None
         self.text = Text(vocabulary.stop_tokens, vocabulary.special_tokens, _sampling_defaults(metadata))
@@ -47,10 +51,6 @@ class GGUFCheckpoint:
     def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any]:
         """Return some rows of a tensor: floats as they are stored, and blocks decoded to float32."""
         return self._views[name].read(rows)
-
-    def read_blocks(self, name: str, rows: slice = slice(None)) -> NDArray[np.uint8]:
-        """Return the bytes of some rows of a matrix, a row of them for each."""
-        return self._views[name].read_blocks(rows)
 
     def stored_size(self, name: str) -> int:
         return self._views[name].size
@@ -60,7 +60,7 @@ class GGUFCheckpoint:
         for view in self._views.values():
             if (kind := view.entry.type.name) not in FLOAT_TYPES:
                 sizes[kind] = sizes.get(kind, 0) + view.size
-        declared = metadata.get("general.file_type")
+        declared = metadata.values.get("general.file_type")
         if sizes and type(declared) is int and declared in _FILE_TYPES:
             return _FILE_TYPES[declared]
         return max(sizes, key=sizes.__getitem__, default=None)
@@ -82,7 +82,7 @@ def _open_parts(path: Path) -> list[GGUFFile]:
         keys = part.metadata.section("split")
         place, count = keys.count("no", 0, least=0) + 1, keys.count("count", 1, least=0) or 1
         if (place, count) != (number, len(parts)):
-            keys.refuse(
+            keys.refuse_file(
                 f"is part {place} of {count} of a model, which its name does not say. "
                 f"Keep the parts in one folder, with names that end as in -{place:05}-of-{count:05}.gguf."
             )
@@ -93,35 +93,49 @@ def _join(parts: Sequence[GGUFFile]) -> dict[str, Entry]:
     entries = {name: entry for part in parts for name, entry in part.entries.items()}
     metadata, held = parts[0].metadata, sum(len(part.entries) for part in parts)
     if not entries:
-        metadata.refuse("holds no weights. Give the file of a whole model.")
+        metadata.refuse_file("holds no weights. Give the file of a whole model.")
     if len(parts) > 1 and not len(entries) == held == metadata.count("split.tensors.count", held):
-        metadata.refuse("and the parts beside it are not of one model. Download or copy them all again.")
+        metadata.refuse_file("and the parts beside it are not of one model. Download or copy them all again.")
     return entries
 
 
 def _architecture(metadata: Metadata) -> str:
     kind = metadata.text("general.type", "model")
     if kind == "adapter":
-        metadata.refuse(
+        metadata.refuse_file(
             "is a LoRA adapter, not a whole model. Merge it into its base model with llama.cpp's llama-export-lora."
         )
     if kind == "imatrix":
-        metadata.refuse("is an importance matrix, not a model. Give one of the GGUF files that came with it.")
+        metadata.refuse_file("is an importance matrix, not a model. Give one of the GGUF files that came with it.")
     if "prism.hadamard.version" in metadata:
-        metadata.refuse("has weights under a Hadamard rotation, which is not supported. Choose another quantization.")
+        metadata.refuse_file(
+            "has weights under a Hadamard rotation, which is not supported. Choose another quantization."
+        )
     architecture = metadata.text("general.architecture")
-    if architecture not in ARCHITECTURES:
-        metadata.refuse(describe_unsupported(architecture))
+    if architecture not in GGUF_FORMS:
+        metadata.refuse_file(describe_unsupported(architecture))
     return architecture
+
+
+def describe_unsupported(architecture: str) -> str:
+    """Finish a sentence about a file of another architecture."""
+    if architecture == "clip":
+        return "is a vision projector, not a language model. Give the other GGUF file that came with it."
+    return (
+        f"has the architecture {architecture[:80]!r}, which is not supported. "
+        f"Choose a model of one of these: {', '.join(GGUF_FORMS)}."
+    )
 
 
 def _sampling_defaults(metadata: Metadata) -> dict[str, int | float]:
     keys = metadata.section("general.sampling")
-    defaults: dict[str, Any] = {name: keys.number(key) for name, key in _SAMPLING_KEYS.items() if key in keys}
+    defaults: dict[str, Any] = {
+        name: keys.number(key, zero=True) for name, key in _SAMPLING_KEYS.items() if key in keys
+    }
     if "top_k" in keys:
         defaults["top_k"] = max(keys.count("top_k", least=-1), 0)
     try:
         Sampling(**defaults)
     except RequestError as error:
-        metadata.refuse(f"has a value out of range under general.sampling. {error}")
+        metadata.refuse_file(f"has a value out of range under general.sampling. {error}")
     return defaults

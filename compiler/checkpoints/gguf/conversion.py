@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from precast.compiler.checkpoints.gguf.blocks import EXACT_FORMATS
 from precast.compiler.checkpoints.gguf.checkpoint import GGUFCheckpoint
-from precast.compiler.weights.quantization.formats import BITS, FLOAT_TYPES
-from precast.compiler.weights.quantization.ggml import EXACT_FORMATS
+from precast.compiler.formats import BITS
 from precast.runtime.bundle.manifest import Tensor
 from precast.runtime.host.resources import format_bytes
 
@@ -20,13 +20,13 @@ def describe_conversions(checkpoint: GGUFCheckpoint, tensors: Sequence[Tensor], 
 
     converted: dict[tuple[str, int], list[Tensor]] = defaultdict(list)
     for tensor in tensors:
-        stored = checkpoint.tensors[tensor.name].dtype
-        if stored not in FLOAT_TYPES.values() and EXACT_FORMATS.get(stored) != tensor.format:
-            converted[stored, BITS[tensor.format]].append(tensor)
+        stored = checkpoint.tensors[tensor.name]
+        if stored.format and not stored.keeps_codes(tensor.format):
+            converted[stored.dtype, BITS[tensor.format]].append(tensor)
     if not converted:
         return
-    for (stored, bits), group in sorted(converted.items()):
-        count = f"{len(group)} {stored} tensor{'s' * (len(group) > 1)}"
+    for (kind, bits), group in sorted(converted.items()):
+        count = f"{len(group)} {kind} tensor{'s' * (len(group) > 1)}"
         yield f"Converting {count} to {bits}-bit weights, {change(group)}"
     remedy = (
         "Leave out --quant to keep the file's own" if asked else f"These are kept exactly: {', '.join(EXACT_FORMATS)}"

@@ -35,7 +35,7 @@ class Vocabulary:
         self._kind = keys.text("model")
         builders = {"gpt2": self._byte_level, "llama": self._sentencepiece, "gemma4": self._sentencepiece}
         if self._kind not in builders:
-            keys.refuse(
+            keys.refuse_file(
                 f"has a tokenizer of the kind {self._kind[:80]!r}, which is not supported: precast reads byte-level "
                 "BPE ('gpt2') and SentencePiece ('llama'). Use the safetensors model that it was made from."
             )
@@ -53,7 +53,7 @@ class Vocabulary:
         try:
             tokenizers.Tokenizer.from_str(self.tokenizer_json).compile()
         except Exception as error:  # The library raises nothing narrower.
-            keys.refuse(f"has a tokenizer that cannot be rebuilt ({str(error)[:200]}). {REMEDY}")
+            keys.refuse_file(f"has a tokenizer that cannot be rebuilt ({str(error)[:200]}). {REMEDY}")
 
     def __len__(self) -> int:
         return len(self._tokens)
@@ -61,7 +61,7 @@ class Vocabulary:
     def _read_tokens(self) -> None:
         tokens = self._keys.texts("tokens")
         self._listed = len(tokens)
-        types = self._keys.numbers("token_type", len(tokens), TokenType.NORMAL)
+        types = self._keys.array("token_type", len(tokens), TokenType.NORMAL)
         types = [
             TokenType.UNUSED if kind != TokenType.CONTROL and _FILLER.fullmatch(token) else kind
             for token, kind in zip(tokens, types, strict=True)
@@ -79,9 +79,9 @@ class Vocabulary:
     def _byte_level(self) -> Json:
         name = self._keys.text("pre", "default")
         if name == "default":
-            self._keys.refuse(f"is too old to name its pre-tokenizer, so its token ids would be a guess. {REMEDY}")
+            self._keys.refuse_file(f"is too old to name its pre-tokenizer, so its token ids would be a guess. {REMEDY}")
         if name not in PRETOKENIZERS:
-            self._keys.refuse(
+            self._keys.refuse_file(
                 f"has the pre-tokenizer {name[:80]!r}, which precast does not know, so its token ids would be wrong. "
                 "Use the safetensors model that it was made from."
             )
@@ -138,13 +138,13 @@ class Vocabulary:
         for merge in self._keys.texts("merges"):
             left, _, right = merge.partition(" ")
             if not (left in self._ids and right in self._ids and left + right in self._ids):
-                self._keys.refuse(f"has the merge {merge[:80]!r}, which is not of its tokens. {REMEDY}")
+                self._keys.refuse_file(f"has the merge {merge[:80]!r}, which is not of its tokens. {REMEDY}")
             merges.append((left, right))
         return merges
 
     def _derived_merges(self) -> list[tuple[str, str]]:
         """SentencePiece lists no merges: it joins the two neighbours that make the piece of the best score."""
-        scores = self._keys.numbers("scores", self._listed, 0.0)
+        scores = self._keys.array("scores", self._listed, 0.0)
         normal = [id for id, kind in enumerate(self._types) if kind == TokenType.NORMAL]
         if len({scores[id] for id in normal}) == 1:
             # Converted without its tokenizer.model. Ids follow the scores, except that runs of spaces merge last.
@@ -199,7 +199,7 @@ class Vocabulary:
 
     def _id(self, role: str) -> int | None:
         """Converters have written -1, as it is or unsigned, for a token that a model lacks."""
-        id = self._keys.get(f"{role}_token_id", _SENTENCEPIECE_IDS.get(role) if self._kind == "llama" else None)
+        id = self._keys.values.get(f"{role}_token_id", _SENTENCEPIECE_IDS.get(role) if self._kind == "llama" else None)
         return id if type(id) is int and 0 <= id < len(self._tokens) else None
 
     def _is_added(self, id: int) -> bool:

@@ -1,17 +1,24 @@
-"""A file's tensors under the names that transformers gives them, with the converter's rearrangements undone."""
+"""A file's tensors under the names that transformers gives them, with the converter's rearrangements undone.
 
+The model says which weights there are and their shapes, and its family's GGUF form says what the file calls each.
+"""
+
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import dropwhile
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from precast.compiler.checkpoints.base import StoredTensor
+from precast.compiler.checkpoints.gguf import blocks
 from precast.compiler.checkpoints.gguf.file import FLOAT_TYPES, Entry
 from precast.compiler.checkpoints.gguf.metadata import REMEDY, Metadata
+from precast.models.gguf import GGUFForm, Vector
+from precast.models.ops import Weight
 
 _BLOCK = re.compile(r"blk\.(\d+)\.", re.ASCII)
 
@@ -22,20 +29,19 @@ class View:
 
     entry: Entry
     shape: tuple[int, ...]
-    first: int = 0
-    paired_head: int = 0
-    """The size of the heads whose two halves the converter has interleaved, for ggml's form of RoPE."""
-    shift: float = 0.0
-    scale: float = 1.0
-    logarithm: bool = False
-    """Whether the converter has stored the exponential of a vector, which `scale` makes positive."""
+    first: int
+    permuted_head: int
+    """The size of the heads whose two halves the converter has interleaved, or 0."""
+    restore: Callable[[NDArray[Any]], NDArray[Any]]
+    """Gives the original values from the decoded ones."""
 
     @property
     def stored(self) -> StoredTensor:
-        kind = self.entry.type.name
-        if len(self.shape) == 1:
-            return StoredTensor(self.shape, "float32")
-        return StoredTensor(self.shape, FLOAT_TYPES[kind].name if kind in FLOAT_TYPES else kind)
+        kind = "F32" if len(self.shape) == 1 else self.entry.type.name
+        if kind in FLOAT_TYPES:
+            return StoredTensor(self.shape, FLOAT_TYPES[kind].name)
+        codes = (lambda rows: blocks.split_blocks(self._blocks(rows), kind)) if kind in blocks.EXACT_FORMATS else None
+        return StoredTensor(self.shape, kind, blocks.nearest_format(kind, self.shape[-1]), codes)
 
     @property
     def size(self) -> int:
@@ -43,111 +49,144 @@ class View:
 
     def read(self, rows: slice) -> NDArray[Any]:
         if len(self.shape) == 1:
-            vector = self.entry.vector()[self._places(rows)]
-            return _logarithm(vector * np.float32(self.scale)) if self.logarithm else vector + np.float32(self.shift)
-        values = self.entry.decode(self.read_blocks(rows))
-        return values if self.scale == 1 else values * np.float32(self.scale)
+            return self.restore(self.entry.vector()[self._places(rows)])
+        return self.restore(self.entry.decode(self._blocks(rows)))
 
-    def read_blocks(self, rows: slice) -> NDArray[np.uint8]:
+    def _blocks(self, rows: slice) -> NDArray[np.uint8]:
         places = self._places(rows)
         first, last = (int(places.min()), int(places.max())) if len(places) else (0, -1)
         return self.entry.read(first, last + 1 - first)[places - first]
 
     def _places(self, rows: slice) -> NDArray[np.intp]:
         places = np.arange(*rows.indices(self.shape[0]))
-        if size := self.paired_head:
+        if size := self.permuted_head:
             half, pair = np.divmod(places % size, size // 2)
             places = places // size * size + 2 * pair + half
         return self.first + places
 
 
-class Weights:
-    """Collects views as an architecture asks for them. A tensor that is missing, misshapen or left over is refused."""
+class Entries:
+    """A file's tensors by their own names. One that is missing, misshapen or left over is refused."""
 
     def __init__(self, entries: Mapping[str, Entry], metadata: Metadata) -> None:
-        self.views: dict[str, View] = {}
         self._entries, self._metadata = entries, metadata
-        self._unused = dict.fromkeys(entries)
+        self._blocks = {name: int(found[1]) for name in entries if (found := _BLOCK.match(name))}
+        self._taken: set[str] = set()
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
     def take(self, name: str, *shape: int) -> Entry:
-        if name not in self._entries:
-            self._metadata.refuse(f"has no tensor {name}, which its architecture calls for. {REMEDY}")
-        entry = self._entries[name]
-        if _without_leading_ones(entry.shape) != _without_leading_ones(shape):
-            self._metadata.refuse(
+        """Dimensions of 1 do not count: the converter writes them, and llama-quantize does not."""
+        entry = self._entry(name)
+        found, wanted = ([extent for extent in each if extent > 1] for each in (entry.shape, shape))
+        if found != wanted or (len(shape) > 1 and entry.shape[-1] != shape[-1]):
+            self._metadata.refuse_file(
                 f"has a {name} of the shape {list(entry.shape)}, but its header calls for {list(shape)}. {REMEDY}"
             )
-        self._unused.pop(name, None)
+        self._taken.add(name)
         return entry
 
     def rows(self, name: str) -> int:
-        return self._entries[name].shape[0] if name in self else 0
+        return self._entry(name).shape[0]
 
-    def vector(self, name: str, original: str, size: int, shift: float = 0.0) -> None:
-        self.views[f"{original}.weight"] = View(self.take(f"{name}.weight", size), (size,), shift=shift)
+    def vector(self, name: str, size: int) -> Vector:
+        return self.take(name, size).vector()
 
-    def bias(self, name: str, original: str, size: int) -> None:
-        """`original` is a whole name, as it is for `log_rates`."""
-        self.views[original] = View(self.take(f"{name}.bias", size), (size,))
-
-    def log_rates(self, name: str, original: str, shape: tuple[int, ...], sign: int) -> None:
-        self.views[original] = View(self.take(name, *shape), shape[:1], scale=sign, logarithm=True)
-
-    def convolution(self, name: str, original: str, *shape: int) -> None:
-        self.views[f"{original}.weight"] = View(self.take(f"{name}.weight", *shape), (shape[0], shape[-1]))
-
-    def linear(self, name: str, original: str, rows: int, columns: int, bias: bool = False, paired: int = 0) -> None:
-        self.fused(name, [(original, rows, paired)], columns, bias)
-
-    def fused(self, name: str, parts: list[tuple[str, int, int]], columns: int, bias: bool) -> None:
-        """Take matrices that lie one above another. Each part is its name, its rows and its `paired_head`."""
-        total, first = sum(rows for _, rows, _ in parts), 0
-        matrix = self.take(f"{name}.weight", total, columns)
-        (scale,) = self._scales(name, matrix, 1)
-        for original, rows, paired in parts:
-            self.views[f"{original}.weight"] = View(matrix, (rows, columns), first, paired, scale=scale)
-            if bias:
-                self.views[f"{original}.bias"] = View(self.take(f"{name}.bias", total), (rows,), first, paired)
-            first += rows
-
-    def stacked(self, name: str, originals: list[str], experts: int, rows: int, columns: int) -> None:
-        """Take every expert's matrices, or every head's, from one tensor. In `originals`, {} stands for its number."""
-        stack = self.take(f"{name}.weight", experts, len(originals) * rows, columns)
-        for expert, scale in enumerate(self._scales(name, stack, experts)):
-            for index, original in enumerate(originals, expert * len(originals)):
-                view = View(stack, (rows, columns), index * rows, scale=scale)
-                self.views[f"{original.format(expert)}.weight"] = view
-
-    def skip_blocks(self, blocks: range) -> None:
-        for name in self._entries:
-            if (block := _BLOCK.match(name)) and int(block[1]) in blocks:
-                del self._unused[name]
-
-    def require_all_taken(self, architecture: str) -> None:
-        # Leaving one out would give a model that runs, and answers differently.
-        if self._unused:
-            self._metadata.refuse(
-                f"has the tensor {next(iter(self._unused))!r}, which is no part of the {architecture} architecture "
-                "as precast knows it. Choose another model."
-            )
-
-    def _scales(self, name: str, entry: Entry, count: int) -> list[float]:
+    def scales(self, name: str, count: int) -> list[float]:
         """NVFP4 has a factor for each whole matrix, beside one for its inputs that only 4-bit arithmetic needs."""
-        if entry.type.name != "NVFP4" or f"{name}.scale" not in self:
+        stem = name.removesuffix(".weight")
+        if self._entries[name].type.name != "NVFP4" or f"{stem}.scale" not in self:
             return [1.0] * count
-        self._unused.pop(f"{name}.input_scale", None)
-        return list(self.take(f"{name}.scale", count).vector().tolist())
+        self._taken.add(f"{stem}.input_scale")
+        return list(self.vector(f"{stem}.scale", count).tolist())
+
+    def require_layers(self, form: GGUFForm) -> None:
+        """This comes before the model is built, and keeps a header from claiming any number of layers."""
+        held = set(self._blocks.values())
+        if form.layers < form.blocks and (form.layers < 1 or 0 not in held):
+            self._metadata.refuse_file(
+                "holds only layers for multi-token prediction. Give the other GGUF file that came with it."
+            )
+        if (missing := next((layer for layer in range(form.layers) if layer not in held), None)) is not None:
+            self._metadata.refuse_file(f"has no tensors for blk.{missing}, which its header calls for. {REMEDY}")
+
+    def require_all_taken(self, form: GGUFForm) -> None:
+        # Leaving one out would give a model that runs, and answers differently.
+        for name in self._entries:
+            if name not in self._taken and not form.layers <= self._blocks.get(name, 0) < form.blocks:
+                self._metadata.refuse_file(
+                    f"has the tensor {name!r}, which is no part of the {form.architecture} architecture "
+                    "as precast knows it. Choose another model."
+                )
+
+    def _entry(self, name: str) -> Entry:
+        if name not in self._entries:
+            self._metadata.refuse_file(f"has no tensor {name}, which its architecture calls for. {REMEDY}")
+        return self._entries[name]
 
 
-def _without_leading_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """The converter writes these, and llama-quantize does not."""
-    return tuple(dropwhile(lambda extent: extent == 1, shape))
+def find_views(weights: Sequence[Weight], form: GGUFForm, entries: Entries) -> dict[str, View]:
+    """Return a view of each tensor that a checkpoint of these weights has."""
+    weights = [_as_stored(weight, form, entries) for weight in weights]
+    wanted = {_file_name(weight.name, form) or weight.name: weight for weight in weights}
+    views = {name: view for own in wanted for name, view in _views(own, wanted, form, entries)}
+    entries.require_all_taken(form)
+    return views
 
 
-def _logarithm(values: NDArray[np.float32]) -> NDArray[np.float32]:
-    # An exponential may have underflowed. A negative one gives NaN, which the encoder reports with the tensor's name.
-    with np.errstate(invalid="ignore"):
-        return np.log(np.where(values == 0, np.finfo(np.float32).tiny, values))
+def _file_name(name: str, form: GGUFForm) -> str | None:
+    """A file stacks the matrices of all experts, or of all heads, in one tensor."""
+    return form.tensor_name(name.replace(".*", ""))
+
+
+def _as_stored(weight: Weight, form: GGUFForm, entries: Entries) -> Weight:
+    """Return the weight, or the matrix that it is part of where the file has that in its place."""
+    own = _file_name(weight.name, form)
+    if weight.part_of and not (own and own in entries):
+        whole, _, rows = weight.part_of
+        if own is None or (_file_name(whole, form) or own) in entries:
+            columns = weight.shape[-2 if weight.transposed else -1]
+            return Weight(whole, (math.prod(weight.shape[:-2]) * rows, columns), weight.role)
+    return weight
+
+
+def _views(own: str, wanted: Mapping[str, Weight], form: GGUFForm, entries: Entries) -> Iterator[tuple[str, View]]:
+    weight = wanted[own]
+    shape = (weight.shape[0] // weight.taps, weight.taps) if weight.taps else weight.shape
+    stack, shape = shape[:-2], shape[-2:]
+    # The first files of Mixtral had a tensor for each expert.
+    if stack and own not in entries and own.replace("_exps.", ".0.") in entries:
+        for number in range(stack[0]):
+            entry = entries.take(own.replace("_exps.", f".{number}."), *shape)
+            yield weight.name.replace("*", str(number)), View(entry, shape, 0, 0, partial(_scaled, 1.0))
+        return
+    name, parts = _fused(own, wanted, form, entries)
+    heights = [shape[0] if part == own else wanted[part].shape[len(stack)] for part in parts]
+    entry, first = entries.take(name, *stack, sum(heights), *shape[1:]), sum(heights[: parts.index(own)])
+    permuted = form.head_size if form.permutes_heads and re.search(r"\.attn_[qk]\.", own) else 0
+    if len(shape) == 1:
+        yield weight.name, View(entry, shape, first, permuted, partial(_restored, form, weight))
+        return
+    for number, scale in enumerate(entries.scales(name, math.prod(stack))):
+        view = View(entry, shape, number * sum(heights) + first, permuted, partial(_scaled, scale))
+        yield weight.name.replace("*", str(number)), view
+
+
+def _fused(own: str, wanted: Mapping[str, Weight], form: GGUFForm, entries: Entries) -> tuple[str, list[str]]:
+    """Return the file's tensor that holds one, and all those that it holds."""
+    for whole, stems in form.fused.items():
+        for stem in (stem for stem in stems if f".{stem}." in own):
+            name, *parts = (own.replace(stem, other) for other in (whole, *stems))
+            if name in entries and all(part in wanted for part in parts):
+                return name, parts
+    return own, [own]
+
+
+def _scaled(scale: float, values: NDArray[Any]) -> NDArray[Any]:
+    return values if scale == 1 else values * np.float32(scale)
+
+
+def _restored(form: GGUFForm, weight: Weight, values: Vector) -> Vector:
+    # The converter has added the offset already.
+    return form.restore(weight.name, values) + np.float32(0 - weight.offset)

@@ -4,7 +4,7 @@ import ml_dtypes  # noqa: F401  (gives NumPy the name "bfloat16")
 import numpy as np
 from numpy.typing import NDArray
 
-from precast.compiler.weights.quantization.formats import FLOAT_TYPES, GROUP, STEPS, TILE_ROWS, Packing
+from precast.compiler.formats import FLOAT_TYPES, GROUP, STEPS, TILE_ROWS, Packing
 
 
 def decode_matrix(packed: NDArray[np.uint8], packing: Packing) -> NDArray[np.float32]:

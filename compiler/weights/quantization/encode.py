@@ -7,12 +7,13 @@ import ml_dtypes  # noqa: F401  (gives NumPy the name "bfloat16")
 import numpy as np
 from numpy.typing import NDArray
 
+from precast.compiler.checkpoints.base import Codes
 from precast.compiler.codegen.jit import load_kernels
+from precast.compiler.formats import FLOAT_TYPES, GROUP, Q4, Q6_K, Q8, TILE_ROWS, Packing, round_up
 from precast.compiler.kernels.cpu.q4_search import q4_search
-from precast.compiler.weights.quantization.formats import FLOAT_TYPES, GROUP, Q4, Q6_K, Q8, TILE_ROWS, Packing, round_up
-from precast.compiler.weights.quantization.packing import Codes, pack
+from precast.compiler.weights.quantization.packing import pack
 from precast.runtime.bundle.manifest import TensorFormat
-from precast.runtime.device.cpu import NativeLibrary
+from precast.runtime.device.library import NativeLibrary
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]

@@ -1,24 +1,12 @@
 """Arranging codes and scales into the integer layouts of `formats.py`."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from precast.compiler.weights.quantization.formats import GROUP, STEPS, TILE_ROWS, Packing
-from precast.runtime.bundle.manifest import TensorFormat
-
-
-@dataclass(frozen=True)
-class Codes:
-    """Quantized rows in plain order, each array [rows, ...] and of the type that the format stores."""
-
-    format: TensorFormat
-    codes: NDArray[Any]
-    levels: list[NDArray[Any]]
-    """The scales, then any minimums."""
-    factors: list[NDArray[Any]]
+from precast.compiler.checkpoints.base import Codes
+from precast.compiler.formats import GROUP, STEPS, TILE_ROWS, Packing
 
 
 def pack(quantized: Codes) -> NDArray[np.uint8]:

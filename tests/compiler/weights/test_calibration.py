@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from precast.compiler.checkpoints import open_checkpoint
+from precast.compiler.formats import Q4, Packing
 from precast.compiler.weights.calibration import MAX_TOKENS, calibration_tokens, measure_importance
 from precast.compiler.weights.planning import encode_tensors, plan_tensors
 from precast.compiler.weights.quantization.decode import decode_matrix
-from precast.compiler.weights.quantization.formats import Q4, Packing
 from precast.models.families import define
 from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.errors import CompileError

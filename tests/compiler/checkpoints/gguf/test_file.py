@@ -11,8 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from precast.compiler.checkpoints import open_checkpoint
-from precast.models.config import ConfigError
-from precast.models.families import define
+from precast.compiler.formats import Packing
+from precast.compiler.weights.quantization.decode import decode_matrix
+from precast.compiler.weights.quantization.packing import pack
 from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.errors import CompileError
 from support.conversions import CONVERTED as FIXTURES
@@ -42,8 +43,11 @@ def test_type_is_read_as_the_gguf_package_decodes_it(path, kind):
     assert_holds(checkpoint, tensors)
     for rows in (slice(5, 6), slice(30, 101), slice(250, 300), slice(7, 7)):
         np.testing.assert_array_equal(checkpoint.read(QUERIES, rows).astype(np.float32), expected[rows])
-    blocks = checkpoint.read_blocks(QUERIES, slice(30, 101))
-    np.testing.assert_array_equal(gguf.dequantize(blocks, Type[kind]), expected[30:101])
+    stored = checkpoint.tensors[QUERIES]
+    assert (stored.read_codes is not None) == (kind in EXACT)
+    if stored.read_codes:
+        packed = pack(stored.read_codes(slice(30, 101)))
+        np.testing.assert_array_equal(decode_matrix(packed, Packing(stored.format, 71, 256)), expected[30:101])
 
 
 @pytest.mark.parametrize("kind", sorted({kind.name for kind in Type} - {"F32", "F16", "BF16", *EXACT, *CONVERTED}))
@@ -185,9 +189,8 @@ def test_mutated_header_is_refused_or_gives_a_model_that_can_be_read(scratch, or
     for offset, replacement in data.draw(st.lists(edit, min_size=1, max_size=2)):
         mutated[offset : offset + len(replacement)] = replacement
     scratch.write_bytes(mutated)
-    with suppress(CompileError, ConfigError):
+    with suppress(CompileError):
         checkpoint = open_checkpoint(scratch)
         for name, stored in checkpoint.tensors.items():
             assert checkpoint.read(name).shape == stored.shape
         assert max(Tokenizer(checkpoint.tokenizer_json).encode("It is 1 café.")) < checkpoint.config["vocab_size"]
-        define(checkpoint.config)

@@ -9,12 +9,12 @@ import pytest
 from safetensors.numpy import load_file
 
 from precast.compiler.checkpoints import open_checkpoint
+from precast.compiler.checkpoints.gguf.blocks import EXACT_FORMATS
+from precast.compiler.formats import F32
 from precast.compiler.weights.planning import model_weights, plan_tensors
-from precast.compiler.weights.quantization.formats import F32
-from precast.compiler.weights.quantization.ggml import EXACT_FORMATS
 from precast.compiler.weights.views import encode_weight, plan_weight
-from precast.models.config import TILED_HEADS
 from precast.models.families import define
+from precast.models.families.qwen3_5 import TILED_HEADS
 from precast.runtime.errors import CompileError
 from support.checkpoints import random_weights, tiny_config
 from support.conversions import CONVERTED, HYBRIDS, settings
@@ -148,10 +148,11 @@ def test_keys_that_a_file_leaves_out_mean_what_they_do_to_llama_cpp(path):
 def test_qwen_layers_follow_their_list_or_else_their_interval(path, changes):
     keys, tensors = read_gguf(CONVERTED / "qwen3_5_moe_text.gguf")
     keys |= {f"qwen35moe.{key}": value for key, value in changes.items()}
-    assert sorted(define(open_checkpoint(write_gguf(path, keys, tensors)).config).config.recurrent_layers) == [0, 1]
+    *_, states = define(open_checkpoint(write_gguf(path, keys, tensors)).config).groups
+    assert [cache.layer for cache in states.caches] == [0, 1]
 
 
-def test_qwen_head_may_turn_whole(path):
+def test_qwen_rope_may_cover_a_whole_head(path):
     keys, tensors = read_gguf(CONVERTED / "qwen3_5_text.gguf")
     checkpoint = open_checkpoint(write_gguf(path, keys | {"qwen35.rope.dimension_count": 16}, tensors))
     assert len(define(checkpoint.config).config.rope.frequencies) == 8
@@ -197,7 +198,7 @@ def test_only_the_declared_prediction_layers_are_skipped(path):
         ("qwen3_5_text", "ssm.inner_size", 25, "has 25 as its qwen35.ssm.inner_size"),
         ("qwen3_5_text", "ssm.conv_kernel", 3, "has a blk.0.ssm_conv1d.weight of the shape"),
         ("qwen3_5_text", "attention.recurrent_layers", [True], "has a list of 1 as its qwen35.attention.recurrent"),
-        ("bailing_hybrid", "block_count", 2**31 - 1, "has a list of 5 as its bailingmoe3.attention.head_count_kv"),
+        ("bailing_hybrid", "block_count", 2**31 - 1, "has no tensors for blk.5"),
         ("bailing_hybrid", "kda.safe_gate", False, "has False as its bailingmoe3.kda.safe_gate"),
         ("bailing_hybrid", "kda.gate_lower_bound", 5.0, "has 5.0 as its bailingmoe3.kda.gate_lower_bound"),
         ("bailing_hybrid", "rope.dimension_sections", [2, 1, 1, 0], "is Ling 3.0 VL"),

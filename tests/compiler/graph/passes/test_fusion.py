@@ -7,7 +7,7 @@ from precast.compiler.checkpoints import open_checkpoint
 from precast.compiler.codegen.jit import host_variant, load_module
 from precast.compiler.graph.passes.graph import graphs
 from precast.compiler.graph.passes.pipeline import passes
-from precast.compiler.graph.tracing import page_layouts, trace_step
+from precast.compiler.graph.tracing import cache_groups, trace_step
 from precast.compiler.kernels.cpu.backend import CpuBackend
 from precast.compiler.weights.planning import plan_tensors
 from precast.compiler.weights.tensors import encode_tensor
@@ -20,8 +20,8 @@ OPTIONAL = {"select_rows_early", "fuse_norm_and_quantize", "fuse_gates", "fuse_r
 def traced(tiny_checkpoint):
     checkpoint = open_checkpoint(tiny_checkpoint(attention_bias=True, mlp_bias=True))
     model = define(checkpoint.config)
-    backend = CpuBackend(plan_tensors(model, checkpoint, "q8"), page_layouts(model, "f16"), host_variant().instructions)
-    return checkpoint, trace_step(model, backend.layouts), backend
+    backend = CpuBackend(plan_tensors(model, checkpoint, "q8"), (), host_variant().instructions)
+    return checkpoint, trace_step(model, "f16"), backend
 
 
 def test_a_layer_is_left_with_four_matmuls_and_the_last_with_only_the_output_rows(traced):
@@ -38,13 +38,14 @@ def test_a_layer_is_left_with_four_matmuls_and_the_last_with_only_the_output_row
 
 def test_fusing_changes_no_bit(traced):
     checkpoint, module, backend = traced
+    page_bytes = cache_groups(define(checkpoint.config), "f16")[0].page_bytes
     weights = [np.concatenate(list(encode_tensor(checkpoint, tensor))) for tensor in backend.tensors]
 
     def run(skipped):
         lowered = module
         for step in passes(backend):
             lowered = lowered if step.info.name in skipped else step(lowered)
-        positions, pool = np.arange(21, dtype=np.int32), np.zeros((2, backend.layouts[0].page_bytes), np.uint8)
+        positions, pool = np.arange(21, dtype=np.int32), np.zeros((2, page_bytes), np.uint8)
         sequence = [np.int32([0, 21]), np.int32([21]), np.int32([3, 20]), pool, positions, np.int32([[0, 1]])]
         return np.from_dlpack(load_module(lowered).function("step")(positions * 7, positions, *sequence, weights))
 

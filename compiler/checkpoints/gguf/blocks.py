@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from precast.compiler.weights.quantization import formats
-from precast.compiler.weights.quantization.packing import Codes
+from precast.compiler import formats
+from precast.compiler.checkpoints.base import Codes
 from precast.runtime.bundle.manifest import TensorFormat
 
 Blocks = NDArray[np.uint8]
 """[row, block, byte]"""
 
-Fields = tuple[NDArray[Any], list[NDArray[Any]], list[NDArray[Any]]]
+Parts = tuple[NDArray[Any], list[NDArray[Any]], list[NDArray[Any]]]
 """Codes, levels and factors, as `Codes` holds them."""
 
 
@@ -28,11 +28,11 @@ def _fields(data: Blocks, run: int, width: int) -> Blocks:
     return (runs >> shifts & np.uint8(2**width - 1)).reshape(*data.shape[:2], -1)
 
 
-def _q8_0(blocks: Blocks) -> Fields:
+def _q8_0(blocks: Blocks) -> Parts:
     return blocks[..., 2:], [_half(blocks, 0)], []
 
 
-def _small_block(blocks: Blocks, bits: int, minimum: bool) -> Fields:
+def _small_block(blocks: Blocks, bits: int, minimum: bool) -> Parts:
     codes = _fields(blocks[..., -16:], 16, 4)
     if bits == 5:
         codes |= np.unpackbits(blocks[..., -20:-16], axis=-1, bitorder="little") << 4
@@ -40,7 +40,7 @@ def _small_block(blocks: Blocks, bits: int, minimum: bool) -> Fields:
     return codes, [_half(blocks, 0), *([-_half(blocks, 2)] if minimum else [])], []
 
 
-def _superblock(blocks: Blocks, bits: int) -> Fields:
+def _superblock(blocks: Blocks, bits: int) -> Parts:
     codes = _fields(blocks[..., -128:], 32, 4)
     if bits == 5:
         codes |= _fields(blocks[..., 16:48], 32, 1) << 4
@@ -53,12 +53,12 @@ def _superblock(blocks: Blocks, bits: int) -> Fields:
     return codes, levels, [_half(blocks, 0), _half(blocks, 2)]
 
 
-def _q6_k(blocks: Blocks) -> Fields:
+def _q6_k(blocks: Blocks) -> Parts:
     codes = _fields(blocks[..., :128], 64, 4) | _fields(blocks[..., 128:192], 32, 2) << 4
     return codes, [blocks[..., 192:208]], [_half(blocks, 208)]
 
 
-_TYPES: dict[str, tuple[TensorFormat, int, Callable[[Blocks], Fields]]] = {
+_TYPES: dict[str, tuple[TensorFormat, int, Callable[[Blocks], Parts]]] = {
     "Q8_0": (formats.Q8, 34, _q8_0),
     "Q4_0": (formats.Q4_0, 18, lambda blocks: _small_block(blocks, 4, minimum=False)),
     "Q4_1": (formats.Q4_1, 20, lambda blocks: _small_block(blocks, 4, minimum=True)),

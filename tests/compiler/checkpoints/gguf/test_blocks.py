@@ -4,12 +4,12 @@ import gguf
 import numpy as np
 import pytest
 
+from precast.compiler.checkpoints.gguf import blocks as ggml
+from precast.compiler.formats import Packing
 from precast.compiler.kernels.cpu import activations, embedding, rows
 from precast.compiler.kernels.cpu.linear import Linear, linear
-from precast.compiler.weights.quantization import ggml
 from precast.compiler.weights.quantization.decode import decode_matrix
 from precast.compiler.weights.quantization.encode import encode_matrix
-from precast.compiler.weights.quantization.formats import Packing
 from precast.compiler.weights.quantization.packing import pack
 from support.kernels import Kernel, decode_activations, floats
 

@@ -1,0 +1,123 @@
+"""The caches that layers declare, and `Step`, through which they use them in a forward pass."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from precast.models import ops
+from precast.models.ops import PageShape, Tensor
+from precast.models.rope import Rope
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pages:
+    """Paged keys and values, with an entry for each position."""
+
+    heads: int
+    head_size: int
+    rope: Rope | None
+    window: int | None = None
+    """The positions that a token attends to, its own included."""
+    latent: int = 0
+    """In latent attention, how many of a key's last dimensions are also its value."""
+
+
+@dataclass(frozen=True)
+class State:
+    """Named float32 arrays that a sequence keeps, whatever its length."""
+
+    shapes: tuple[tuple[str, tuple[int, ...]], ...]
+
+
+@dataclass(frozen=True)
+class Cache:
+    """A declaration, which a layer makes by holding it. Declaring another layer's cache shares it."""
+
+    layer: int
+    contents: Pages | State
+
+
+@dataclass(frozen=True)
+class Group:
+    """The caches of equal contents, which share a pool."""
+
+    contents: Pages | State
+    caches: tuple[Cache, ...]
+
+
+def group_caches(declared: Iterable[Cache], context: int) -> list[Group]:
+    """List the groups: full attention, then sliding windows, then states."""
+
+    def rank(cache: Cache) -> int:
+        return 2 if isinstance(cache.contents, State) else bool(cache.contents.window)
+
+    groups: dict[Pages | State, list[Cache]] = {}
+    for cache in sorted(dict.fromkeys(declared), key=rank):
+        contents = cache.contents
+        # A window that the context cannot outgrow hides nothing.
+        if isinstance(contents, Pages) and (contents.window or 0) >= context:
+            contents = replace(contents, window=None)
+        groups.setdefault(contents, []).append(cache)
+    return [Group(contents, tuple(caches)) for contents, caches in groups.items()]
+
+
+@dataclass
+class PagedPool:
+    """A paged group's tensors in one step."""
+
+    pages: PageShape
+    window: int | None
+    data: Tensor
+    slots: Tensor
+    page_table: Tensor
+
+
+@dataclass(frozen=True)
+class StatePool:
+    """A recurrent group's tensors in one step, as `ops.StateSlots` describes them."""
+
+    layers: int
+    data: Tensor
+    state_in: Tensor
+    state_out: Tensor
+
+
+@dataclass
+class Step:
+    """What the layers of one forward pass share: the positions of its tokens, and the pools."""
+
+    positions: Tensor
+    query_starts: Tensor
+    kv_lengths: Tensor
+    paged: dict[Cache, tuple[PagedPool, int]] = field(default_factory=dict)
+    states: dict[Cache, tuple[StatePool, int]] = field(default_factory=dict)
+    """Each cache's pool, and its place among the layers there."""
+    _rotations: dict[Rope, Tensor] = field(default_factory=dict)
+    _head_plan: Tensor | None = None
+
+    def head_plan(self, heads: int) -> Tensor:
+        if self._head_plan is None:
+            self._head_plan = ops.plan_heads(self.positions, heads)
+        return self._head_plan
+
+    def rotate(self, x: Tensor, rope: Rope | None, head_size: int) -> Tensor:
+        if rope is None:
+            return x
+        if rope not in self._rotations:
+            self._rotations[rope] = ops.rotations(self.positions, rope)
+        return ops.rope(x, self._rotations[rope], head_size)
+
+    def append(self, cache: Cache, keys: Tensor, values: Tensor) -> None:
+        pool, layer = self.paged[cache]
+        pool.data = ops.append(pool.data, keys, values, pool.slots, pages=pool.pages, layer=layer)
+
+    def attend(self, cache: Cache, queries: Tensor, scale: float) -> Tensor:
+        """Attend to a cache. The step's own keys are read back from it too, so a chunk's edge changes nothing."""
+        pool, layer = self.paged[cache]
+        inputs = queries, pool.data, self.query_starts, self.kv_lengths, pool.page_table
+        return ops.attention(*inputs, pages=pool.pages, layer=layer, scale=scale, window=pool.window)
+
+    def attend_latent(self, cache: Cache, queries: Tensor, keys: Tensor, *, width: int, scale: float) -> Tensor:
+        pool, layer = self.paged[cache]
+        pool.data = ops.append_latent(pool.data, keys, pool.slots, pages=pool.pages, layer=layer)
+        inputs = queries, pool.data, self.query_starts, self.kv_lengths, pool.page_table
+        return ops.latent_attention(*inputs, width=width, pages=pool.pages, layer=layer, scale=scale)
