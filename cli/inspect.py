@@ -1,14 +1,17 @@
 """`precast inspect`."""
 
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
+import msgspec
 
 from precast.cli.main import printable
-from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.bundle.bundle import Bundle, StaleLibraryError, chosen_variant
 from precast.runtime.bundle.files import Contents
-from precast.runtime.bundle.manifest import CHAT_TEMPLATE, MANIFEST, TensorFormat
+from precast.runtime.bundle.manifest import CHAT_TEMPLATE, MANIFEST, CacheGroup, Manifest, TensorFormat
+from precast.runtime.bundle.rebuild import has_compiler
 from precast.runtime.device.programs import open_gpu
 from precast.runtime.errors import BundleError
 from precast.runtime.host.resources import format_bytes
@@ -21,7 +24,9 @@ def command(bundle: Path, as_json: bool) -> None:
     """Describe a bundle, without running any of its code."""
     contents = Contents(bundle)
     if as_json:
-        click.echo(bytes(contents.files[MANIFEST]), nl=False)
+        # Programs written for format 1 look for the main component's fields at the top level.
+        document = msgspec.to_builtins(contents.manifest.main) | msgspec.json.decode(contents.files[MANIFEST])
+        click.echo(msgspec.json.format(msgspec.json.encode(document), indent=1))
         return
     for label, value in _describe(contents).items():
         click.echo(f"{label:<15}{printable(value)}")
@@ -29,51 +34,57 @@ def command(bundle: Path, as_json: bool) -> None:
 
 def _describe(contents: Contents) -> dict[str, str]:
     manifest = contents.manifest
-    target, limits = manifest.target, manifest.limits
+    target, main = manifest.target, manifest.main
     sizes: Counter[str] = Counter()
     for tensor in manifest.tensors:
         sizes[_format_name(tensor.format)] += tensor.size
     formats = ", ".join(f"{format_bytes(size)} {name}" for name, size in sizes.most_common())
-    caches = (
-        f"{group.dtype}, {group.layers} layers, {group.page_bytes // max(group.page_tokens, 1):,} bytes a token"
-        + (f" in a window of {group.window:,}" if group.window else "")
-        + (" as latents" if group.kind == "latent" else "")
-        for group in manifest.paged_groups
-    )
-    states = {}
-    if manifest.state_bytes:
-        group = manifest.cache_groups[-1]
-        states["State"] = f"{group.dtype}, {group.layers} recurrent layers, {group.page_bytes:,} bytes a sequence"
-    defaults = ", ".join(f"{name} {value}" for name, value in manifest.text.sampling_defaults.items())
-    of_its_kind = {
-        "KV cache": "; ".join(caches),
-        **states,
-        "Step": f"up to {limits.step_tokens} tokens of {limits.step_sequences} sequences",
-        "Chat template": "yes" if CHAT_TEMPLATE in manifest.files else "none",
-        "Stop tokens": ", ".join(map(str, manifest.text.stop_tokens)) or "none",
-        "Sampling": defaults or "no defaults of its own",
-    }
-    if encoder := contents.encoder():
-        of_its_kind = {"Vectors": encoder.describe(manifest.hidden_size)}
-    try:
-        bundle = Bundle.open(contents.path)
-        gpu = open_gpu(bundle, None)
-        verdict = f"yes, as {bundle.library.variant}" + (f" on {gpu.name}" if gpu else "")
-    except BundleError as error:
-        verdict = f"no. {error}"
     return {
         "Model": manifest.name,
-        "Family": f"{manifest.config.get('model_type', 'unnamed')}, width {manifest.hidden_size}",
-        "Vocabulary": f"{manifest.vocab_size} tokens",
-        "Context": f"{limits.context} tokens",
+        "Family": f"{manifest.config.get('model_type', 'unnamed')}, width {main.hidden_size}",
+        "Vocabulary": f"{main.vocab_size} tokens",
+        "Context": f"{main.limits.context} tokens",
         "Weights": f"{manifest.quantization} ({formats})",
-        **of_its_kind,
+        **dict(_describe_components(manifest)),
         "Target": f"{target.name} ({target.system} on {target.architecture})",
         "Variants": ", ".join(library.variant for library in target.libraries),
         "Versions": f"format {manifest.format_version}, step ABI {manifest.abi_version}, TVM {manifest.tvm_version}",
         "Size": format_bytes(sum(map(len, contents.files.values()))),
-        "Runs here": verdict,
+        "Runs here": _verdict(contents),
     }
+
+
+def _describe_components(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    if decoder := manifest.components.decoder:
+        caches = [_describe_group(group) for group in decoder.cache_groups]
+        for label in dict(caches):
+            yield label, "; ".join(text for other, text in caches if other == label)
+        yield "Step", f"up to {decoder.limits.step_tokens} tokens of {decoder.limits.step_sequences} sequences"
+        yield "Chat template", "yes" if CHAT_TEMPLATE in manifest.files else "none"
+        yield "Stop tokens", ", ".join(map(str, manifest.text.stop_tokens)) or "none"
+        defaults = ", ".join(f"{name} {value}" for name, value in manifest.text.sampling_defaults.items())
+        yield "Sampling", defaults or "no defaults of its own"
+    if encoder := manifest.components.text_encoder:
+        yield "Vectors", encoder.describe()
+
+
+def _describe_group(group: CacheGroup) -> tuple[str, str]:
+    if group.kind == "recurrent":
+        return "State", f"{group.dtype}, {group.layers} recurrent layers, {group.page_bytes:,} bytes a sequence"
+    text = f"{group.dtype}, {group.layers} layers, {group.page_bytes // max(group.page_tokens, 1):,} bytes a token"
+    text += f" in a window of {group.window:,}" if group.window else ""
+    return "KV cache", text + " as latents" * (group.kind == "latent")
+
+
+def _verdict(contents: Contents) -> str:
+    try:
+        bundle = Bundle(contents, chosen_variant())
+        gpu = open_gpu(bundle, None)
+    except BundleError as error:
+        if isinstance(error, StaleLibraryError) and has_compiler():
+            return "yes, with new libraries, which its first use builds in the cache"
+        return f"no. {error}"
+    return f"yes, as {bundle.library.variant}" + (f" on {gpu.name}" if gpu else "")
 
 
 def _format_name(format: TensorFormat) -> str:

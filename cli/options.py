@@ -6,7 +6,6 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -15,6 +14,7 @@ import click
 from precast.runtime.bundle import storage
 from precast.runtime.bundle.files import Contents
 from precast.runtime.bundle.manifest import KVType, Quantization
+from precast.runtime.bundle.rebuild import has_compiler
 from precast.runtime.errors import CompileError
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -67,9 +67,9 @@ def resolve_model(
                 f"{model} is a bundle, whose context is fixed. Leave out --long-context, or rebuild it: "
                 f"precast compile {shlex.quote(model)} --long-context"
             )
-        held = bundle.manifest.cache_groups[0].dtype if bundle.manifest.cache_groups else None
+        held = bundle.manifest.main.kv_dtype
         if kv_dtype is not None and held is None:
-            raise CompileError(f"{model} is an encoder, which has no KV cache. Leave out --kv-dtype.")
+            raise CompileError(f"{model} has no KV cache. Leave out --kv-dtype.")
         if kv_dtype not in (None, held):
             raise CompileError(
                 f"{model} is a bundle with a {held} cache. Leave out --kv-dtype, or rebuild it: "
@@ -98,7 +98,7 @@ def resolve_model(
 
 
 def require_compiler(subject: str = "This") -> None:
-    if find_spec("precast.compiler") is None:
+    if not has_compiler():
         raise CompileError(
             f"{subject} installation of precast has no compiler. Compile on another machine and copy the bundle here, "
             "or install the whole of precast with `pip install .` in a clone of its repository."

@@ -1,6 +1,5 @@
 """A whole compile: from a source to a bundle that has run once."""
 
-import math
 import os
 import shutil
 import tempfile
@@ -11,11 +10,11 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from precast.compiler.checkpoints.onnx.sources import EncoderSource
-from precast.compiler.codegen.processes import LibraryJob, start_jobs
 from precast.compiler.options import require_choices
+from precast.compiler.processes import LibraryJob, start_jobs
 from precast.compiler.progress import Progress
 from precast.compiler.sources import Source, open_source
+from precast.models.config import ConfigError
 from precast.runtime.bundle import storage
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.bundle.files import Contents, weights_header
@@ -36,9 +35,11 @@ from precast.runtime.bundle.manifest import (
     encode,
 )
 from precast.runtime.bundle.writing import describe_os_error, publish, require_replaceable, staging_folder, write_file
+from precast.runtime.engine.components import record_probe
 from precast.runtime.errors import CompileError
 from precast.runtime.host import processor
-from precast.runtime.host.resources import format_bytes, usable_cores
+from precast.runtime.host.resources import format_bytes
+from precast.runtime.host.tvm_runtime import runtime_version
 
 if TYPE_CHECKING:
     from precast.compiler.targets import TargetSpec
@@ -81,12 +82,7 @@ def compile(
         opened = open_source(source, quant, revision, calibration, report, lora, long_context)
         with staging_folder(output) as staging:
             staged = staging / "bundle"
-            if isinstance(opened, EncoderSource):
-                from precast.compiler.checkpoints.onnx.build import EncoderBuild
-
-                build: Build = EncoderBuild(opened, staged, kv_dtype, target or opened.target, report)
-            else:
-                build = Build(opened, staged, kv_dtype or opened.kv_dtype, target or opened.target, report)
+            build = Build(opened, staged, kv_dtype, target or opened.target, report)
             build.require_space(output, copies=2 if packed else 1)
             build.run(dump_ir)
             if packed:
@@ -101,26 +97,18 @@ def compile(
 class Build:
     """Fills one folder. Everything that can be refused quickly is, before any weight is downloaded."""
 
-    def __init__(self, source: Source, folder: Path, kv_dtype: KVType, target: str, progress: Progress) -> None:
-        progress.say(f"Compiling {source.name}: {source.quantization} weights, {kv_dtype} cache, target {target}")
-        # These take seconds to import, which a mistyped name should not wait for.
-        from precast.compiler.codegen import library
-        from precast.compiler.targets import resolve_target
-        from precast.models.config import ConfigError
-        from precast.models.families import define
-        from precast.runtime.device.cpu import runtime_version
-
-        self._source, self._folder, self._kv_dtype, self._progress = source, folder, kv_dtype, progress
-        self._aim_at(resolve_target(target))
+    def __init__(self, source: Source, folder: Path, kv_dtype: KVType | None, target: str, progress: Progress) -> None:
+        progress.say(f"Compiling {source.name}: {source.quantization} weights, target {target}")
+        self._source, self._folder, self._progress = source, folder, progress
+        self._aim_at(target)
         try:
-            self._model = define(source.config)
-        except ConfigError as error:
+            self._network = source.network.with_cache(kv_dtype) if kv_dtype else source.network
+            components = self._network.describe(self._target.device)
+        except (ConfigError, CompileError) as error:
             raise CompileError(f"Cannot compile {source.name}. {error}") from None
-        if longer := self._model.config.rope.longer_context:
-            progress.say(f"The context is {self._model.config.context:,} tokens. --long-context makes it {longer:,}.")
-        if skipped := self._model.skipped_layers:
-            progress.say(f"Skipping the layers for multi-token prediction ({skipped}). No answer depends on them.")
-        vocab_size = self._model.config.vocab_size
+        for note in self._network.notes():
+            progress.say(note)
+        stop_tokens = tuple(token for token in source.text.stop_tokens if token < components.main.vocab_size)
         self._manifest = Manifest(
             format_version=FORMAT_VERSION,
             abi_version=ABI_VERSION,
@@ -128,15 +116,11 @@ class Build:
             name=source.name,
             config=source.config,
             quantization=source.quantization,
-            vocab_size=vocab_size,
-            hidden_size=self._model.config.hidden_size,
             target=self._target,
-            limits=library.limits(self._model),
-            cache_groups=tuple(library.cache_groups(self._model, kv_dtype)),
-            text=replace(source.text, stop_tokens=tuple(id for id in source.text.stop_tokens if id < vocab_size)),
-            tensors=source.plan(self._model),
+            components=components,
+            text=replace(source.text, stop_tokens=stop_tokens),
+            tensors=source.plan(),
             files={},
-            chosen_experts=self._model.chosen_experts,
         )
 
     def require_space(self, output: Path, copies: int) -> None:
@@ -164,17 +148,20 @@ class Build:
             finish_jobs()
 
         host = replace(self._host, libraries=borrowed) if borrowed else self._target
-        probe = self._record_probe(self._write_manifest(host, files, None))
+        self._write_manifest(host, files, None)
+        probe = record_probe(Bundle(Contents(self._folder)))
         for library in borrowed:
             (self._folder / library.file).unlink()
         self._write_manifest(self._target, files, probe)
 
-    def _aim_at(self, spec: "TargetSpec") -> None:
+    def _aim_at(self, target: str) -> None:
         """Find the tools for a target, and for this machine too if it cannot run the result."""
+        # These take seconds to import, which a mistyped name should not wait for.
         from precast.compiler.codegen.link import find_linker
         from precast.compiler.codegen.nvcc import find_nvcc
         from precast.compiler.targets import resolve_target
 
+        spec = resolve_target(target)
         find_linker(spec)
         if spec.device == "cuda":
             find_nvcc(spec.gpu_architectures)
@@ -189,9 +176,8 @@ class Build:
             dump_ir = dump_ir / library.variant if len(target.libraries) > 1 else dump_ir
             dump_ir.mkdir(parents=True, exist_ok=True)
         return LibraryJob(
-            config=self._source.config,
+            network=self._network,
             tensors=self._manifest.tensors,
-            kv_dtype=self._kv_dtype,
             target=target.name,
             variant=library.variant,
             output=str(self._folder / library.file),
@@ -200,41 +186,24 @@ class Build:
 
     def _write_data(self) -> dict[str, File]:
         texts = {TOKENIZER: self._source.tokenizer_json, CHAT_TEMPLATE: self._source.chat_template}
-        files = {name: write_file(self._folder / name, [text.encode()]) for name, text in texts.items() if text}
+        data = self._network.files() | {name: text.encode() for name, text in texts.items() if text}
+        files = {name: write_file(self._folder / name, [content]) for name, content in data.items()}
         return files | {WEIGHTS: write_file(self._folder / WEIGHTS, self._weights())}
 
     def _weights(self) -> Iterator[bytes | memoryview]:
         tensors = self._manifest.tensors
         yield weights_header(tensors)
         with self._progress.bar(self._source.activity, sum(tensor.size for tensor in tensors)) as advance:
-            for piece in self._encode():
+            for piece in self._source.encode(tensors):
                 yield piece
                 advance(piece.nbytes)
 
-    def _encode(self) -> Iterator[memoryview]:
-        return self._source.encode(self._model, self._manifest.tensors)
-
-    def _write_manifest(self, target: Target, data: dict[str, File], probe: Probe | None) -> Manifest:
+    def _write_manifest(self, target: Target, data: dict[str, File], probe: Probe | None) -> None:
         libraries = [self._folder / library.file for library in target.libraries]
         # Written again so that they reach the disk before the rename does, as the other files have.
         files = {path.name: write_file(path, [path.read_bytes()]) for path in libraries} | data
         manifest = replace(self._manifest, target=target, files=files, probe=probe)
         write_file(self._folder / MANIFEST, [encode(manifest)])
-        return manifest
-
-    def _record_probe(self, manifest: Manifest) -> Probe:
-        from precast.runtime.chat.tokenizer import Tokenizer
-        from precast.runtime.engine import self_test
-
-        prompt = Tokenizer(self._source.tokenizer_json).encode(self_test.PROMPT)
-        tokens = [token % manifest.vocab_size for token in prompt[: self_test.max_tokens(manifest)]]
-        recorded = self_test.record(Bundle(Contents(self._folder)), tokens, usable_cores())
-        if not all(map(math.isfinite, recorded.logprobs)):
-            raise CompileError(
-                f"{manifest.name} gives logprobs that are not finite on a short prompt. Check its weights for NaN "
-                "and infinity. If they are sound, its keys may overflow the cache: try --kv-dtype bf16."
-            )
-        return recorded
 
 
 def _describe(target: "TargetSpec") -> Target:

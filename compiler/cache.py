@@ -20,12 +20,13 @@ from msgspec.structs import replace
 
 from precast.compiler.checkpoints import encoder_root, is_gguf, is_hub_id, is_onnx_file
 from precast.compiler.checkpoints.gguf.names import model_name, part_names
-from precast.compiler.options import DEFAULT_ENCODER_QUANT, DEFAULT_KV_DTYPE, DEFAULT_QUANT, choose_calibration
+from precast.compiler.checkpoints.snapshots import downloaded_commit
+from precast.compiler.options import DEFAULT_KV_DTYPE, DEFAULT_QUANT, choose_calibration
 from precast.compiler.progress import SILENT, Progress
+from precast.runtime.bundle import storage
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.bundle.files import Contents
 from precast.runtime.bundle.manifest import KVType, Quantization
-from precast.runtime.bundle.pooling import ENCODER
 from precast.runtime.bundle.writing import locked, remove_abandoned
 from precast.runtime.errors import BundleError, CompileError
 from precast.runtime.host import processor
@@ -62,8 +63,12 @@ class Entry:
         return self.path.with_name(f"{self.path.name}.json")
 
     @property
-    def is_encoder(self) -> bool:
-        return os.path.lexists(self.path / ENCODER)
+    def default_quant(self) -> Quantization | None:
+        """The weights that its source gets where none are asked for, or None if there is no bundle to tell."""
+        try:
+            return DEFAULT_QUANT[Contents(self.path).manifest.components.main_name]
+        except BundleError:
+            return None
 
     @contextmanager
     def held(self, progress: Progress = SILENT) -> Iterator[None]:
@@ -119,8 +124,8 @@ def cached_bundle(
     progress: Progress = SILENT,
 ) -> Path:
     """Return the bundle of a source, calling `build` with its path first if it is missing or stale."""
-    # The default for a GGUF file depends on what it holds, and it may not have been downloaded yet.
-    weights = quant or ("gguf" if is_gguf(source) else DEFAULT_QUANT)
+    # These keep the weights that they hold, and a GGUF file may not have been downloaded yet.
+    weights = quant or ("rebuilt" if storage.is_bundle(source) else "gguf" if is_gguf(source) else None)
     chosen = choose_calibration(quant, calibration)
     text = f"text {_digest(chosen.read_bytes()):.12}" if isinstance(chosen, Path) else chosen
     on_hub = is_hub_id(source)
@@ -136,9 +141,9 @@ def cached_bundle(
         choices += [adapter, "long context" if long_context else None]
         return Entry((root or folder()) / f"{label}-{weights}-{_digest(json.dumps(choices).encode()):.10}")
 
-    # An encoder has another default, and whether a source is one may not be known until it has been compiled.
-    as_decoder, as_encoder = place(weights), place(quant or DEFAULT_ENCODER_QUANT)
-    entry = as_encoder if as_decoder.is_encoder or as_encoder.is_encoder else as_decoder
+    # The default depends on the model's components, which may not be known until it has been compiled.
+    defaults = (place(default).default_quant for default in DEFAULT_QUANT.values())
+    entry = place(weights or next(filter(None, defaults), DEFAULT_QUANT["decoder"]))
 
     def look() -> Origin:
         adapter_state = None if lora is None else _state(lora, None)
@@ -169,9 +174,9 @@ def cached_bundle(
                 origin = look() if on_hub else before
                 adapter_state = (look() if lora is not None and is_hub_id(lora) else before).adapter_state
                 entry.record.write_bytes(msgspec.json.encode(replace(origin, adapter_state=adapter_state)))
-                if (home := as_encoder if entry.is_encoder else as_decoder) != entry:
-                    entry.move_to(home)
-                    return home.path
+                if (final := place(weights or entry.default_quant or DEFAULT_QUANT["decoder"])) != entry:
+                    entry.move_to(final)
+                    return final.path
     except OSError as error:
         raise CompileError(
             f"Cannot write to the cache in {entry.path.parent}: {error.strerror}. "
@@ -207,7 +212,7 @@ def _location(source: str | os.PathLike[str]) -> str:
 
 def _state(source: str | os.PathLike[str], revision: str | None) -> str | None:
     return (
-        _downloaded_commit(str(source).partition(":")[0], revision) if is_hub_id(source) else _disk_state(Path(source))
+        downloaded_commit(str(source).partition(":")[0], revision) if is_hub_id(source) else _disk_state(Path(source))
     )
 
 
@@ -232,16 +237,6 @@ def _encoder_files(root: Path) -> list[Path]:
     """External data may have any name, so only what is plainly something else is left out."""
     found = (file for pattern in ("*", "onnx/*", "*/config.json") for file in root.glob(pattern))
     return [file for file in found if file.is_file() and file.suffix not in (".log", ".md", ".out", ".py", ".txt")]
-
-
-def _downloaded_commit(name: str, revision: str | None) -> str | None:
-    """Read the hub's cache by its documented layout, because its client is slow to import."""
-    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    hub = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
-    repository = Path(os.path.expandvars(hub)).expanduser() / f"models--{name.replace('/', '--')}"
-    with suppress(OSError, ValueError):
-        return (repository / "refs" / (revision or "main")).read_text().strip()
-    return None
 
 
 def _digest(data: bytes) -> str:

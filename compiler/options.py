@@ -7,9 +7,8 @@ from typing import Literal, get_args
 from precast.runtime.bundle.manifest import KVType, Quantization
 from precast.runtime.errors import CompileError
 
-DEFAULT_QUANT: Quantization = "q8"
-DEFAULT_ENCODER_QUANT: Quantization = "none"
-"""Encoders are small, and their vectors are stored beside those of other runtimes, which 8 bits would stray from."""
+DEFAULT_QUANT: dict[str, Quantization] = {"decoder": "q8", "text_encoder": "none"}
+"""By component. An encoder's vectors are stored beside those of other runtimes, which 8 bits would stray from."""
 DEFAULT_KV_DTYPE: KVType = "f16"
 
 Calibration = Path | Literal["built-in", "none"]

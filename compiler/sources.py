@@ -1,61 +1,79 @@
-"""Where a new bundle's weights come from: a checkpoint, or a bundle that already has them."""
+"""Where a new bundle's network and weights come from: a checkpoint, an ONNX model, or a bundle that has them."""
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
+
+from msgspec.structs import replace
 
 from precast.compiler.checkpoints import is_gguf, open_checkpoint
 from precast.compiler.checkpoints.base import Checkpoint
 from precast.compiler.checkpoints.encoders import EncoderRepository
 from precast.compiler.checkpoints.lora import Adapter, MergedCheckpoint
-from precast.compiler.checkpoints.onnx.sources import EncoderBundleSource, EncoderSource, OnnxSource
-from precast.compiler.options import DEFAULT_KV_DTYPE, DEFAULT_QUANT, Calibration, choose_calibration
+from precast.compiler.networks import DecoderNetwork, Network, OnnxNetwork, network_of
+from precast.compiler.options import DEFAULT_QUANT, Calibration, choose_calibration
 from precast.compiler.progress import Progress
 from precast.models.config import LONG_CONTEXT
 from precast.runtime.bundle import storage
 from precast.runtime.bundle.files import Contents
-from precast.runtime.bundle.manifest import TOKENIZER, Quantization, Tensor
+from precast.runtime.bundle.manifest import TOKENIZER, Quantization, Tensor, Text
+from precast.runtime.errors import BundleError
 
 if TYPE_CHECKING:
     from precast.compiler.checkpoints.gguf.checkpoint import GGUFCheckpoint
-    from precast.models.layers import Decoder
 
 COPY_BYTES = 1 << 24
 
 
-class CheckpointSource:
-    kv_dtype = DEFAULT_KV_DTYPE
+class Source(ABC):
+    name: str
+    config: dict[str, Any]
+    network: Network
+    quantization: str
+    tokenizer_json: str
+    text = Text((), {}, {})
+    chat_template: str | None = None
     target = "native"
+    """The default."""
+    activity = "Encoding the weights"
+    is_slow = False
+
+    @abstractmethod
+    def plan(self) -> tuple[Tensor, ...]:
+        """Choose each tensor's format. This may download the weights."""
+
+    @abstractmethod
+    def encode(self, tensors: Sequence[Tensor]) -> Iterator[memoryview]:
+        """Yield pieces that, one after another, are the planned tensors."""
+
+
+class CheckpointSource(Source):
+    network: DecoderNetwork
 
     def __init__(self, checkpoint: Checkpoint, quant: Quantization, calibration: Calibration) -> None:
-        self._checkpoint = checkpoint
-        self._calibration = calibration
+        self._checkpoint, self._quant, self._calibration = checkpoint, quant, calibration
         self._tokens: list[int] | None = None
-        self.name = checkpoint.name
-        self.config = checkpoint.config
-        self.text = checkpoint.text
-        self.tokenizer_json = checkpoint.tokenizer_json
-        self.chat_template = checkpoint.chat_template
-        self._quant = quant
-        self.quantization: str = quant
-        self.is_slow = calibration != "none"
-        self.activity = "Calibrating and encoding the weights" if self.is_slow else "Encoding the weights"
+        self.name, self.config, self.text = checkpoint.name, checkpoint.config, checkpoint.text
+        self.tokenizer_json, self.chat_template = checkpoint.tokenizer_json, checkpoint.chat_template
+        self.network, self.quantization = DecoderNetwork(checkpoint.config), quant
+        if calibration != "none":
+            self.activity, self.is_slow = "Calibrating and encoding the weights", True
 
-    def plan(self, model: "Decoder") -> tuple[Tensor, ...]:
+    def plan(self) -> tuple[Tensor, ...]:
+        from precast.compiler.weights.calibration import calibration_tokens
         from precast.compiler.weights.planning import plan_tensors
 
         if self._calibration != "none":
-            from precast.compiler.weights.calibration import calibration_tokens
-
             file = None if self._calibration == "built-in" else self._calibration
             self._tokens = calibration_tokens(self.tokenizer_json, file)
-        return plan_tensors(model, self._checkpoint, self._quant)
+        return plan_tensors(self.network.define(), self._checkpoint, self._quant)
 
-    def encode(self, model: "Decoder", tensors: Sequence[Tensor]) -> Iterator[memoryview]:
+    def encode(self, tensors: Sequence[Tensor]) -> Iterator[memoryview]:
         from precast.compiler.weights.planning import encode_tensors
 
-        for piece in encode_tensors(model, self._checkpoint, tensors, self._tokens):
+        for piece in encode_tensors(self.network.define(), self._checkpoint, tensors, self._tokens):
             yield piece.ravel().data
 
 
@@ -71,52 +89,72 @@ class GGUFSource(CheckpointSource):
         progress: Progress,
     ) -> None:
         """`checkpoint` is the file, with any adapter merged into it."""
-        super().__init__(checkpoint, quant or ("none" if file.quantization else DEFAULT_QUANT), calibration)
+        super().__init__(checkpoint, quant or ("none" if file.quantization else DEFAULT_QUANT["decoder"]), calibration)
         self._file, self._progress = file, progress
         if self._quant == "none" and file.quantization:
             self.quantization = file.quantization
 
-    def plan(self, model: "Decoder") -> tuple[Tensor, ...]:
+    def plan(self) -> tuple[Tensor, ...]:
         from precast.compiler.checkpoints.gguf.conversion import describe_conversions
         from precast.compiler.weights.planning import model_weights
         from precast.compiler.weights.views import as_stored
 
-        tensors = super().plan(model)
-        stored = as_stored(model_weights(model), tensors, self._checkpoint)
+        tensors = super().plan()
+        stored = as_stored(model_weights(self.network.define()), tensors, self._checkpoint)
         stored = [tensor for tensor in stored if tensor.name in self._file.tensors]
         for line in describe_conversions(self._file, stored, asked=self._quant != "none"):
             self._progress.say(line)
         return tensors
 
 
-class BundleSource:
-    is_slow = False
+class OnnxSource(Source):
+    quantization: Quantization
+
+    def __init__(self, repository: EncoderRepository, quant: Quantization | None) -> None:
+        repository.refuse_decoder_config()
+        self.name, self.config = repository.repository.name, repository.config
+        self.quantization, self.tokenizer_json = quant or DEFAULT_QUANT["text_encoder"], repository.tokenizer_json()
+        from precast.compiler.checkpoints.onnx.graph import EncoderGraph
+        from precast.runtime.chat.tokenizer import Tokenizer
+
+        try:
+            tokens = Tokenizer(self.tokenizer_json).size
+        except BundleError as error:
+            repository.refuse(f"cannot be compiled. {error}")
+        self._graph = EncoderGraph(repository, tokens)
+        self.network = OnnxNetwork(self._graph.skeleton, self._graph.encoder)
+
+    def plan(self) -> tuple[Tensor, ...]:
+        from precast.compiler.weights.tensors import plan_tensor
+
+        return tuple(plan_tensor(weight, self._graph, self.quantization) for weight in self._graph.weights)
+
+    def encode(self, tensors: Sequence[Tensor]) -> Iterator[memoryview]:
+        from precast.compiler.weights.tensors import encode_tensor
+
+        for tensor in tensors:
+            yield from (piece.ravel().data for piece in encode_tensor(self._graph, tensor))
+
+
+class BundleSource(Source):
     activity = "Copying the weights"
 
     def __init__(self, contents: Contents) -> None:
         # New hashes would otherwise vouch for damaged weights. The old libraries do not matter.
         manifest = contents.manifest
         contents.verify(manifest.files.keys() - {library.file for library in manifest.target.libraries})
-        self._contents = contents
-        self.name = manifest.name
-        self.config = manifest.config
-        self.text = manifest.text
-        self.tokenizer_json = contents.text(TOKENIZER)
-        self.chat_template = contents.chat_template()
-        self.quantization = manifest.quantization
-        self.kv_dtype = manifest.cache_groups[0].dtype
-        self.target = manifest.target.name
+        self._contents, self.network = contents, network_of(contents)
+        self.name, self.config, self.text = manifest.name, manifest.config, manifest.text
+        self.tokenizer_json, self.chat_template = contents.text(TOKENIZER), contents.chat_template()
+        self.quantization, self.target = manifest.quantization, manifest.target.name
 
-    def plan(self, model: "Decoder") -> tuple[Tensor, ...]:
+    def plan(self) -> tuple[Tensor, ...]:
         return self._contents.manifest.tensors
 
-    def encode(self, model: "Decoder", tensors: Sequence[Tensor]) -> Iterator[memoryview]:
+    def encode(self, tensors: Sequence[Tensor]) -> Iterator[memoryview]:
         data = self._contents.tensor_bytes()
         for start in range(0, len(data), COPY_BYTES):
             yield data[start : start + COPY_BYTES]
-
-
-Source = CheckpointSource | BundleSource
 
 
 def open_source(
@@ -127,14 +165,11 @@ def open_source(
     progress: Progress,
     lora: str | os.PathLike[str] | None = None,
     long_context: bool = False,
-) -> Source | EncoderSource:
+) -> Source:
     if storage.is_bundle(source):
         contents = Contents(source)
         contents.require_weights(quant, revision, calibration, lora)
-        encoder = contents.encoder()
-        return (
-            EncoderBundleSource(contents, encoder) if encoder else _with_context(BundleSource(contents), long_context)
-        )
+        return _with_context(BundleSource(contents), long_context)
     chosen = choose_calibration(quant, calibration)
     adapter = None if lora is None else Adapter(lora, progress)
     checkpoint = open_checkpoint(source, revision, progress)
@@ -149,11 +184,12 @@ def open_source(
         return _with_context(
             GGUFSource(merged, cast("GGUFCheckpoint", checkpoint), quant, chosen, progress), long_context
         )
-    return _with_context(CheckpointSource(merged, quant or DEFAULT_QUANT, chosen), long_context)
+    return _with_context(CheckpointSource(merged, quant or DEFAULT_QUANT["decoder"], chosen), long_context)
 
 
 def _with_context(source: Source, long_context: bool) -> Source:
     """Record the choice in the config, which is all that a family sees and which the bundle keeps."""
-    if long_context:
+    if long_context and isinstance(source.network, DecoderNetwork):
         source.config = source.config | {LONG_CONTEXT: True}
+        source.network = replace(source.network, config=source.config)
     return source

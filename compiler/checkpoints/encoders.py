@@ -9,7 +9,7 @@ from typing import Any, NoReturn, get_args
 from precast.compiler.checkpoints import encoder_root
 from precast.compiler.checkpoints.repository import LocalFolder, Repository, holds, read_json, read_text
 from precast.compiler.checkpoints.transformers import INDEX, WHOLE
-from precast.runtime.bundle.pooling import Pooling
+from precast.runtime.bundle.manifest import Pooling
 from precast.runtime.errors import CompileError
 
 DEFAULT_CONTEXT = 512

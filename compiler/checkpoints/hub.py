@@ -10,6 +10,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from precast.compiler.checkpoints.repository import LocalFolder, Repository
+from precast.compiler.checkpoints.snapshots import downloaded_snapshot
 from precast.compiler.progress import Progress
 from precast.runtime.errors import CompileError
 
@@ -28,7 +29,7 @@ def open_repository(name: str, revision: str | None, progress: Progress) -> Repo
     except errors.HFValidationError as error:
         raise CompileError(f"'{name}' is neither a folder nor a Hugging Face id. {error}") from None
     except FAILURES as error:
-        snapshot = _downloaded_snapshot(name, revision)
+        snapshot = downloaded_snapshot(name, revision)
         if snapshot is None or isinstance(error, errors.RevisionNotFoundError):
             raise _explain(error, name, revision) from None
         progress.say(f"The hub cannot be reached, so the copy of {name} that was downloaded earlier is used")
@@ -39,14 +40,6 @@ def open_repository(name: str, revision: str | None, progress: Progress) -> Repo
     repository = HubRepository(name, revision, {file.rfilename for file in info.siblings or ()}, progress)
     repository.gguf_architecture = (info.gguf or {}).get("architecture")
     return repository
-
-
-def _downloaded_snapshot(name: str, revision: str | None) -> Path | None:
-    """Found by the cache's documented layout: the client looks only for a named file, and none is sure to be there."""
-    folder = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
-    reference = folder / "refs" / (revision or "main")
-    commit = reference.read_text().strip() if reference.is_file() else revision
-    return folder / "snapshots" / commit if commit and any((folder / "snapshots" / commit).glob("*")) else None
 
 
 class HubRepository:

@@ -5,6 +5,9 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Protocol
 
+import webencodings
+
+from precast.compiler.checkpoints.snapshots import model_of_snapshot
 from precast.runtime.errors import CompileError
 
 LFS_POINTER = b"version https://git-lfs"
@@ -48,10 +51,7 @@ def holds(repository: Repository, file: str) -> bool:
 
 
 def _model_name(folder: Path) -> str:
-    # A snapshot in the hub's cache is named for its commit, under models--ORG--NAME/snapshots.
-    if folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--"):
-        return folder.parent.parent.name.removeprefix("models--").replace("--", "/")
-    return folder.name.encode(errors="replace").decode()
+    return model_of_snapshot(folder) or folder.name.encode(errors="replace").decode()
 
 
 def describe_foreign_weights(files: Collection[str]) -> str | None:
@@ -72,7 +72,7 @@ def refuse_lfs_pointer(path: Path, start: bytes) -> None:
 def read_text(path: Path) -> str:
     """Read a file as an editor may have saved it: with a byte order mark, or with CRLF."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = webencodings.decode(path.read_bytes(), "utf-8", "strict")[0].replace("\r\n", "\n")
     except UnicodeDecodeError as error:
         raise CompileError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8, or fetch it again.") from None
     refuse_lfs_pointer(path, text[: len(LFS_POINTER)].encode())

@@ -14,14 +14,20 @@ from numpy.typing import NDArray
 
 from precast.runtime.bundle.files import Contents
 from precast.runtime.bundle.manifest import ABI_VERSION, TOKENIZER, WEIGHTS, Library
-from precast.runtime.errors import BundleError, RequestError
+from precast.runtime.bundle.rebuild import has_compiler, rebuild_into_cache
+from precast.runtime.errors import BundleError
 from precast.runtime.host import processor
+from precast.runtime.host.tvm_runtime import runtime_version
 
 VARIANT_VARIABLE = "PRECAST_VARIANT"
 OPEN_FILES = Path("/proc/self/fd")
 
 _library_copies: dict[str, Path] = {}
 """By hash, for the life of the process: the loader takes a path that it has seen for the same library."""
+
+
+class StaleLibraryError(BundleError):
+    """A bundle's libraries are for another step ABI or TVM. Its weights are good."""
 
 
 class Bundle:
@@ -36,7 +42,7 @@ class Bundle:
         contents.verify(name for name in self.manifest.files if name != WEIGHTS)
         self.tokenizer_json = contents.text(TOKENIZER)
         self.chat_template = contents.chat_template()
-        self.encoder = contents.encoder()
+        self.encoder = contents.encoder()  # Transitional
         self._tensor_bytes = np.frombuffer(contents.tensor_bytes(), np.uint8)
 
     @classmethod
@@ -46,14 +52,16 @@ class Bundle:
 
     @classmethod
     def of(cls, contents: Contents) -> Self:
-        return cls(contents, os.environ.get(VARIANT_VARIABLE) or None)
+        """Open checked contents, or a copy with new libraries if theirs were built for another release."""
+        try:
+            return cls(contents, chosen_variant())
+        except StaleLibraryError:
+            if not has_compiler():
+                raise
+        return cls(Contents(rebuild_into_cache(contents.path)), chosen_variant())
 
-    def require_decoder(self) -> None:
-        if self.encoder is not None:
-            raise RequestError(
-                f"{self.manifest.name} is an encoder: it gives embeddings, and generates no text. "
-                "Use `precast serve` and its route /v1/embeddings, or `Model.embed` in Python."
-            )
+    def require_decoder(self) -> None:  # Transitional
+        _ = self.manifest.decoder
 
     def library_path(self) -> Path:
         """Return a private copy of the library, which holds the very bytes that were verified."""
@@ -94,13 +102,11 @@ class Bundle:
             )
 
     def _require_versions(self) -> None:
-        if self.manifest.abi_version != ABI_VERSION:
-            self._refuse(f"has step ABI {self.manifest.abi_version}, and this release runs step ABI {ABI_VERSION}")
-
-        from precast.runtime.device.cpu import runtime_version
-
-        if self.manifest.tvm_version != runtime_version():
-            self._refuse(f"was compiled by TVM {self.manifest.tvm_version}, and this runtime is {runtime_version()}")
+        abi, tvm = self.manifest.abi_version, self.manifest.tvm_version
+        if abi != ABI_VERSION:
+            self._refuse(f"has step ABI {abi}, and this release runs step ABI {ABI_VERSION}", StaleLibraryError)
+        if tvm != runtime_version():
+            self._refuse(f"was compiled by TVM {tvm}, and this runtime is {runtime_version()}", StaleLibraryError)
 
     def _choose_library(self, variant: str | None) -> Library:
         libraries = self.manifest.target.libraries
@@ -120,14 +126,18 @@ class Bundle:
             self._refuse(problem)
         raise BundleError(f"{self.path} {problem}. Unset {VARIANT_VARIABLE}.")
 
-    def _refuse(self, problem: str) -> NoReturn:
+    def _refuse(self, problem: str, kind: type[BundleError] = BundleError) -> NoReturn:
         """Refuse a bundle whose weights are good, and name the command that makes it run here."""
         targets = {("linux", "x86_64"): "x86-64", ("linux", "aarch64"): "aarch64", ("darwin", "aarch64"): "macos-arm64"}
         target = targets.get((processor.system(), processor.architecture()), "native")
-        raise BundleError(
+        raise kind(
             f"{self.path} {problem}. Rebuild it wherever the compiler is installed, with no need for its source: "
             f"precast compile {shlex.quote(str(self.path))} --target {target}"
         )
+
+
+def chosen_variant() -> str | None:
+    return os.environ.get(VARIANT_VARIABLE) or None
 
 
 def _copy_library(name: str, code: memoryview) -> Path:

@@ -20,7 +20,7 @@ from precast.runtime.bundle.manifest import (
     Tensor,
     checksum,
 )
-from precast.runtime.bundle.pooling import ENCODER, GRAPH, Encoder
+from precast.runtime.bundle.migration import migrate
 from precast.runtime.errors import BundleError, RequestError
 from precast.runtime.request import Sampling
 
@@ -55,7 +55,7 @@ class Contents:
             read = storage.open_reader(self.path)
             self._take(MANIFEST, read)
             self._document = self._read_document()
-            self.manifest = self._read_manifest()
+            self.manifest = self._read_manifest(read)
             for name, file in self.manifest.files.items():
                 storage.require_plain_name(self.path, name)
                 self._take(name, read, file.size)
@@ -94,16 +94,8 @@ class Contents:
     def chat_template(self) -> str | None:
         return self.text(CHAT_TEMPLATE) if CHAT_TEMPLATE in self.files else None
 
-    def encoder(self) -> Encoder | None:
-        """Return None for a decoder."""
-        if ENCODER not in self.files and self.manifest.cache_groups:
-            return None
-        if self.manifest.cache_groups or not self.files.keys() >= {ENCODER, GRAPH}:
-            self._refuse(f"its {MANIFEST} lists neither cache groups alone, nor {ENCODER} and {GRAPH} alone")
-        try:
-            return msgspec.json.decode(self.files[ENCODER], type=Encoder)
-        except MALFORMED as error:
-            self._refuse(f"{ENCODER} cannot be read ({error})")
+    def encoder(self) -> object:  # Transitional
+        return self.manifest.components.text_encoder
 
     def tensor_bytes(self) -> memoryview:
         """The tensors of the manifest, end to end."""
@@ -151,18 +143,19 @@ class Contents:
             )
         return document
 
-    def _read_manifest(self) -> Manifest:
+    def _read_manifest(self, read: storage.Reader) -> Manifest:
         try:
-            manifest = msgspec.convert(self._document, Manifest)
-        except msgspec.ValidationError as error:
+            manifest = msgspec.convert(migrate(self._document, read), Manifest)
+        except MALFORMED as error:
             self._refuse(f"its {MANIFEST} is not valid ({error})")
         for name in (WEIGHTS, TOKENIZER, *(library.file for library in manifest.target.libraries)):
             storage.require_plain_name(self.path, name)
             if name not in manifest.files:
                 self._refuse(f"its {MANIFEST} does not list {name}")
         tokens = manifest.text.stop_tokens + (manifest.probe.tokens if manifest.probe else ())
-        if outside := [token for token in tokens if not 0 <= token < manifest.vocab_size]:
-            self._refuse(f"its {MANIFEST} names token {outside[0]}, outside a vocabulary of {manifest.vocab_size}")
+        vocab_size = manifest.main.vocab_size
+        if outside := [token for token in tokens if not 0 <= token < vocab_size]:
+            self._refuse(f"its {MANIFEST} names token {outside[0]}, outside a vocabulary of {vocab_size}")
         defaults: dict[str, Any] = manifest.text.sampling_defaults
         if unknown := defaults.keys() - set(SAMPLING_DEFAULTS):
             self._refuse(f"its {MANIFEST} has the unknown sampling default {min(unknown)!r}")

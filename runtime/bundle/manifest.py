@@ -7,7 +7,9 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-FORMAT_VERSION = 1
+from precast.runtime.errors import RequestError
+
+FORMAT_VERSION = 2
 """Covers the manifest and the packing of the weights."""
 
 ABI_VERSION = 1
@@ -15,16 +17,22 @@ ABI_VERSION = 1
 
 Quantization = Literal["none", "q8", "q4"]
 KVType = Literal["f16", "bf16", "f32", "q8"]
+Pooling = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+"""By the names of sentence-transformers."""
 
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.safetensors"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
+GRAPH = "graph.onnx"
 
 SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
 
-COMPILED_FIELDS = ("config", "vocab_size", "hidden_size", "target", "limits", "cache_groups", "tensors")
-"""What the libraries were built for. Kernels check nothing, so a changed value here could crash them."""
+CHECKSUM_FIELDS = {
+    1: ("config", "vocab_size", "hidden_size", "target", "limits", "cache_groups", "tensors"),
+    2: ("config", "target", "components", "tensors"),
+}
+"""By format, what the libraries were built for. Kernels check nothing, so a changed value here could crash them."""
 
 
 class File(Struct, frozen=True):
@@ -78,7 +86,7 @@ class CacheGroup(Struct, frozen=True, omit_defaults=True):
 
     A `latent` group is paged as a `full` one is, but holds one compressed vector where that holds keys and values.
     The pool of a `recurrent` group has slots for pages: `page_bytes` hold the state of one sequence in all its layers,
-    whatever its length. A model has at most one such group, listed last.
+    whatever its length.
     """
 
     kind: Literal["full", "window", "latent", "recurrent"]
@@ -118,6 +126,65 @@ class Probe(Struct, frozen=True):
     logprobs: tuple[float, ...]
 
 
+class Component(Struct, frozen=True, kw_only=True):
+    """One network of a bundle, and the functions that its libraries export for it."""
+
+    vocab_size: int
+    """Rows of its embedding table, which may outnumber the tokenizer's tokens."""
+    hidden_size: int
+    limits: Limits
+    functions: dict[str, tuple[str, ...]]
+    """The names of each function's inputs, in order. One that reads weights takes them all as a last argument."""
+    cache_groups: tuple[CacheGroup, ...] = ()
+
+    @property
+    def kv_dtype(self) -> KVType | None:
+        return self.cache_groups[0].dtype if self.cache_groups else None
+
+
+class Decoder(Component, frozen=True, kw_only=True):
+    """A network that generates text."""
+
+    chosen_experts: int = 0
+    """How many matrices a token reads of a tensor that has one for each expert."""
+
+
+class TextEncoder(Component, frozen=True, kw_only=True):
+    """A network that gives one vector for a text."""
+
+    pooling: tuple[Pooling, ...]
+    """The parts of a vector, in order. There are none where the graph pools by itself."""
+    normalize: bool
+    lowercase: bool
+
+    @property
+    def dimensions(self) -> int:
+        return self.hidden_size * max(len(self.pooling), 1)
+
+    def describe(self) -> str:
+        pooling = f"{' and '.join(self.pooling)} pooling" if self.pooling else "pooled by the graph"
+        return f"{self.dimensions} dimensions, {pooling}, {'unit length' if self.normalize else 'not normalized'}"
+
+
+class Components(Struct, frozen=True, omit_defaults=True):
+    decoder: Decoder | None = None
+    text_encoder: TextEncoder | None = None
+
+    def __post_init__(self) -> None:
+        if (self.decoder is None) == (self.text_encoder is None):
+            raise ValueError("Expected either a decoder or a text encoder")
+
+    @property
+    def main_name(self) -> str:
+        """The name of the component that reads tokens."""
+        return "decoder" if self.decoder else "text_encoder"
+
+    @property
+    def main(self) -> Component:
+        component: Component = getattr(self, self.main_name)
+        return component
+
+
 class Manifest(Struct, frozen=True, kw_only=True):
     format_version: int
     abi_version: int
@@ -125,19 +192,57 @@ class Manifest(Struct, frozen=True, kw_only=True):
     name: str
     config: dict[str, Any]
     quantization: str
-    vocab_size: int
-    """Rows of the output head, which may outnumber the tokenizer's tokens."""
-    hidden_size: int
     target: Target
-    limits: Limits
-    cache_groups: tuple[CacheGroup, ...]
+    components: Components
     text: Text
     tensors: tuple[Tensor, ...]
     """In the order in which the libraries take them."""
     files: dict[str, File]
     probe: Probe | None = None
-    chosen_experts: int = 0
-    """How many matrices a token reads of a tensor that has one for each expert."""
+
+    @property
+    def main(self) -> Component:
+        """The component that reads tokens."""
+        return self.components.main
+
+    @property
+    def decoder(self) -> Decoder:
+        """The decoder, or a `RequestError` for whoever wanted text of a bundle that has none."""
+        if self.components.decoder is None:
+            raise RequestError(
+                f"{self.name} is an encoder: it gives embeddings, and generates no text. "
+                "Use `precast serve` and its route /v1/embeddings, or `Model.embed` in Python.",
+                "model",
+            )
+        return self.components.decoder
+
+    @property
+    def text_encoder(self) -> TextEncoder:
+        """The text encoder, or a `RequestError` for whoever wanted embeddings of a bundle that has none."""
+        if self.components.text_encoder is None:
+            raise RequestError(f"{self.name} generates text, and gives no embeddings. Use an ONNX encoder.", "model")
+        return self.components.text_encoder
+
+    def share_read(self, tensor: Tensor) -> float:
+        """Return how much of a tensor one token reads. It reads all of a stack that has a matrix for each head."""
+        return self.decoder.chosen_experts / tensor.shape[0] if ".experts.*." in tensor.name else 1.0
+
+    # Transitional
+    @property
+    def vocab_size(self) -> int:
+        return self.main.vocab_size
+
+    @property
+    def hidden_size(self) -> int:
+        return self.main.hidden_size
+
+    @property
+    def limits(self) -> Limits:
+        return self.main.limits
+
+    @property
+    def cache_groups(self) -> tuple[CacheGroup, ...]:
+        return self.main.cache_groups
 
     @property
     def paged_groups(self) -> tuple[CacheGroup, ...]:
@@ -145,12 +250,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
     @property
     def state_bytes(self) -> int:
-        """Of one sequence in the recurrent layers, or 0 where there are none."""
         return sum(group.page_bytes for group in self.cache_groups if group.kind == "recurrent")
-
-    def share_read(self, tensor: Tensor) -> float:
-        """Return how much of a tensor one token reads. It reads all of a stack that has a matrix for each head."""
-        return self.chosen_experts / tensor.shape[0] if ".experts.*." in tensor.name else 1.0
 
 
 def encode(manifest: Manifest) -> bytes:
@@ -160,5 +260,5 @@ def encode(manifest: Manifest) -> bytes:
 
 def checksum(document: dict[str, Any]) -> str:
     """Taken over the JSON rather than the structs, so that it outlasts fields added to them."""
-    compiled = {field: document.get(field) for field in COMPILED_FIELDS}
+    compiled = {field: document.get(field) for field in CHECKSUM_FIELDS[document["format_version"]]}
     return hashlib.sha256(json.dumps(compiled, sort_keys=True, separators=(",", ":")).encode()).hexdigest()

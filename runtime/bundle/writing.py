@@ -6,8 +6,6 @@ import fcntl
 import json
 import os
 import shutil
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -21,9 +19,6 @@ from precast.runtime.errors import BundleError
 
 PREFIX = ".precast-partial-"
 AT_FDCWD, RENAME_EXCHANGE = -100, 2
-
-# Its input ends when the writer does, by whatever signal.
-JANITOR = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1], ignore_errors=True)"
 
 
 def pack(bundle: Path, output: Path) -> None:
@@ -66,21 +61,20 @@ def _bundle_files(folder: Path) -> set[str]:
 
 @contextmanager
 def staging_folder(output: Path) -> Iterator[Path]:
-    """Yield an empty folder on the output's file system, which goes away even if this process is killed."""
+    """Yield an empty folder on the output's file system, and remove it afterwards."""
     parent = output.resolve().parent
     parent.mkdir(parents=True, exist_ok=True)
     remove_abandoned(parent)
     folder = Path(tempfile.mkdtemp(prefix=PREFIX, dir=parent))
-    command = [sys.executable, "-I", "-S", "-c", JANITOR, str(folder)]
     try:
-        with locked(folder), subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
+        with locked(folder):
             yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
 def remove_abandoned(parent: Path) -> None:
-    """Clear what a power cut left. A folder in use is locked, or so new that it is still empty."""
+    """Clear what a killed writer or a power cut left. A folder in use is locked, or so new that it is still empty."""
     for folder in parent.glob(PREFIX + "*"):
         with suppress(OSError):
             if any(folder.iterdir()):

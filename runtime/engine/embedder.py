@@ -11,9 +11,17 @@ import numpy as np
 
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.bundle.files import ALIGNMENT
-from precast.runtime.bundle.pooling import Vector
+from precast.runtime.bundle.manifest import Probe
 from precast.runtime.chat.tokenizer import Tokenizer
-from precast.runtime.errors import BundleError, GenerationError, InputLengthError, RequestError, SettingsError
+from precast.runtime.engine.pooling import Vector, pool
+from precast.runtime.errors import (
+    BundleError,
+    CompileError,
+    GenerationError,
+    InputLengthError,
+    RequestError,
+    SettingsError,
+)
 from precast.runtime.host.resources import format_bytes, return_freed_memory, usable_cores
 from precast.runtime.settings import EngineSettings
 
@@ -36,19 +44,19 @@ class Embedder:
         from precast.runtime.device.cpu import NativeLibrary, as_tensor
 
         manifest, settings = bundle.manifest, settings or EngineSettings()
-        assert bundle.encoder is not None
+        self._encoder = encoder = manifest.text_encoder
         if given := [name for name in _DECODER_FLAGS if getattr(settings, name)]:
             flag = f"--{given[0].replace('_', '-')}"
             raise SettingsError(f"{flag} has no use for {manifest.name}, which is an encoder. Leave it out.")
-        self.context = settings.max_context or manifest.limits.context
-        if self.context > manifest.limits.context:
+        self.context = settings.max_context or encoder.limits.context
+        if self.context > encoder.limits.context:
             raise SettingsError(
                 f"--max-context is {self.context}, but {manifest.name} has a context of "
-                f"{manifest.limits.context} tokens. Lower it or leave it out."
+                f"{encoder.limits.context} tokens. Lower it or leave it out."
             )
         self.bundle, self.tokenizer = bundle, Tokenizer(bundle.tokenizer_json)
-        self.dimensions = bundle.encoder.dimensions(manifest.hidden_size)
-        self._recipe, self._pinned, self._threads = bundle.encoder, settings.mlock, settings.threads or usable_cores()
+        self.dimensions = encoder.dimensions
+        self._pinned, self._threads = settings.mlock, settings.threads or usable_cores()
         if settings.mlock:
             bundle.lock_weights()
         self.library = NativeLibrary(bundle.library_path(), self._threads)
@@ -65,13 +73,13 @@ class Embedder:
         weight_bytes = sum(tensor.size for tensor in manifest.tensors)
         return [
             f"Model    {manifest.name}, {manifest.quantization} weights, context of {self.context:,} tokens",
-            f"Vectors  {self._recipe.describe(manifest.hidden_size)}",
+            f"Vectors  {self._encoder.describe()}",
             f"Kernels  {self.bundle.library.variant} on {threads} thread{'s' * (threads > 1)}",
             f"Memory   {format_bytes(weight_bytes)} of weights{', pinned' * self._pinned}",
         ]
 
     def tokenize(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text.lower() if self._recipe.lowercase else text)
+        return self.tokenizer.encode(text.lower() if self._encoder.lowercase else text)
 
     def prepare_all(self, given: Input | Sequence[Any]) -> Iterator[list[int]]:
         """Yield the ids of one input, or of each in a list, or raise `RequestError`."""
@@ -90,7 +98,7 @@ class Embedder:
             self._require_own_ids(ids, label)
         if len(ids) > self.context:
             raise InputLengthError(len(ids), self.context, label)
-        vocabulary = self.bundle.manifest.vocab_size
+        vocabulary = self._encoder.vocab_size
         for token in ids:
             if not (isinstance(token, int | np.integer) and 0 <= token < vocabulary):
                 raise RequestError(
@@ -110,11 +118,21 @@ class Embedder:
                 f"{self.bundle.manifest.name} gave values that are not finite for an input of {len(ids)} tokens. "
                 "Test its bundle with `precast check`, and see that its config.json does not overstate its context."
             )
-        return self._recipe.vector(rows)
+        return pool(rows, self._encoder)
 
     def close(self) -> None:
         """Stop after the current input. No lock: the garbage collector may call this on any thread."""
         self._closed = True
+
+    def record(self, text: str) -> Probe:
+        tokens = [token % self._encoder.vocab_size for token in self.tokenize(text)[: self.context]]
+        try:
+            return Probe(tuple(tokens), tuple(self.embed(tokens).tolist()))
+        except GenerationError:
+            raise CompileError(
+                f"{self.bundle.manifest.name} gives values that are not finite on a short text. Check its weights "
+                "for NaN and infinity, and max_position_embeddings in its config.json."
+            ) from None
 
     def replay(self) -> str:
         """Say how the recorded text's vector compares with the compiling machine's, or raise `BundleError`."""

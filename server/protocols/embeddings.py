@@ -10,8 +10,8 @@ from typing import Literal, NoReturn
 
 from msgspec import Struct
 
-from precast.runtime.bundle.pooling import Vector
 from precast.runtime.engine.embedder import Embedder, is_one_input
+from precast.runtime.engine.pooling import Vector
 from precast.runtime.errors import RequestError
 from precast.runtime.request import EngineStats, Request, TokenEvent
 from precast.server import limits

@@ -13,7 +13,7 @@ from precast.compiler.checkpoints.onnx import frontend
 from precast.compiler.checkpoints.onnx.file import OnnxFile
 from precast.compiler.checkpoints.onnx.patterns import Lookup, Patterns, Projection
 from precast.models.ops import Weight
-from precast.runtime.bundle.pooling import Encoder
+from precast.runtime.bundle.manifest import Limits, TextEncoder
 from precast.runtime.errors import CompileError
 
 TOKEN_OUTPUTS = ("last_hidden_state", "token_embeddings")
@@ -26,7 +26,8 @@ Use = Literal["table", "matrix", "transposed matrix"]
 class EncoderGraph:
     """Also the checkpoint of its own weights, each with a row for each output."""
 
-    def __init__(self, source: EncoderRepository) -> None:
+    def __init__(self, source: EncoderRepository, tokens: int) -> None:
+        """`tokens` is the size of the tokenizer."""
         self._source, self.name = source, source.repository.name
         recipe = source.recipe()
         self._file = OnnxFile(source.repository, source.file)
@@ -44,13 +45,21 @@ class EncoderGraph:
         except (LookupError, RuntimeError, TypeError, ValueError) as error:
             source.refuse(f"has a graph that is not valid ({error!r:.200}). Export or download the model again.")
         self.skeleton = self._without(self._uses).SerializeToString()
-        self.width: int = shape[-1]
-        pooling = () if len(shape) == 2 else recipe.pooling or ("mean",)
-        self.encoder = Encoder(pooling, recipe.normalize, source.lowercases())
         self.weights = [
             Weight(name, self._shape(name), "vocabulary" if use == "table" else "matrix")
             for name, use in self._uses.items()
         ]
+        # A tokenizer may have been given more tokens than its model has rows.
+        rows = max((weight.shape[0] for weight in self.weights if weight.role == "vocabulary"), default=tokens)
+        self.encoder = TextEncoder(
+            vocab_size=min(tokens, rows),
+            hidden_size=shape[-1],
+            limits=Limits(context=self.context, step_tokens=self.context, step_sequences=1, head_rows=0, top_k=0),
+            functions={"encode": (frontend.TOKEN_IDS,)},
+            pooling=() if len(shape) == 2 else recipe.pooling or ("mean",),
+            normalize=recipe.normalize,
+            lowercase=source.lowercases(),
+        )
         self.tensors = {weight.name: StoredTensor(weight.shape, "float32") for weight in self.weights}
         self._last_read: tuple[str, NDArray[Any]] | None = None
 

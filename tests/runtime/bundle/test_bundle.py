@@ -11,12 +11,12 @@ from safetensors.numpy import load_file
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.bundle.manifest import ABI_VERSION, FORMAT_VERSION
 from precast.runtime.bundle.writing import pack
-from precast.runtime.device.cpu import runtime_version
 from precast.runtime.errors import BundleError
 from precast.runtime.host import processor
-from support.bundles import edit_manifest, flip_byte
+from precast.runtime.host.tvm_runtime import runtime_version
+from support.bundles import edit_manifest, flip_byte, score
 from support.checkpoints import CHAT_TEMPLATE
-from support.commands import output_of
+from support.commands import PRECAST, output_of
 
 DATA_FILES = ["weights.safetensors", "tokenizer.json", "chat_template.jinja"]
 
@@ -148,9 +148,32 @@ def test_another_platform_is_refused_with_both_names(folder, field, value, neede
         ("tvm_version", "0.19.0", f"TVM 0.19.0, and this runtime is {runtime_version()}. Rebuild"),
     ],
 )
-def test_version_mismatch_is_refused_with_both_versions(folder, field, value, expected):
+def test_with_no_compiler_a_version_mismatch_is_refused_with_both_versions(folder, monkeypatch, field, value, expected):
+    monkeypatch.setattr("precast.runtime.bundle.bundle.has_compiler", lambda: False)
     edit_manifest(folder, lambda manifest: manifest.update({field: value}))
     assert expected in refusal(folder)
+
+
+def test_libraries_of_another_step_abi_are_rebuilt_once_into_the_cache(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("PRECAST_CACHE", str(tmp_path / "cache"))
+    expected = score(folder, range(3, 43))
+    edit_manifest(folder, lambda manifest: manifest.update(abi_version=0))
+    pack(folder, packed := tmp_path / "ancien modèle.precast")
+    before = packed.read_bytes()
+    assert "first use builds" in output_of(*PRECAST, "inspect", packed)
+    assert score(packed, range(3, 43)) == expected
+    copy = Bundle.open(packed).path
+    built = (copy / "manifest.json").stat().st_mtime_ns
+    assert "logprobs match" in output_of(*PRECAST, "check", packed)
+    assert copy.parent == tmp_path / "cache"
+    assert (copy / "manifest.json").stat().st_mtime_ns == built
+    assert packed.read_bytes() == before
+
+
+def test_failed_rebuild_gives_its_cause(folder):
+    edit_manifest(folder, lambda manifest: manifest.update(abi_version=0))
+    flip_byte(folder / "weights.safetensors", -100)
+    assert "SHA-256 of weights.safetensors" in refusal(folder)
 
 
 def test_newer_format_is_named_even_if_nothing_else_is_understood(folder):
@@ -161,9 +184,10 @@ def test_newer_format_is_named_even_if_nothing_else_is_understood(folder):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda manifest: manifest.update(vocab_size=100_000),
-        lambda manifest: manifest["limits"].update(step_tokens=100_000),
-        lambda manifest: manifest["cache_groups"][0].update(page_bytes=64),
+        lambda manifest: manifest["components"]["decoder"].update(vocab_size=100_000),
+        lambda manifest: manifest["components"]["decoder"]["limits"].update(step_tokens=100_000),
+        lambda manifest: manifest["components"]["decoder"]["cache_groups"][0].update(page_bytes=64),
+        lambda manifest: manifest["components"]["decoder"]["functions"]["step"].reverse(),
         lambda manifest: manifest["target"]["libraries"][0].update(file="tokenizer.json"),
     ],
 )

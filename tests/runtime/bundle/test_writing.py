@@ -2,7 +2,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
 
@@ -23,16 +22,16 @@ with staging_folder(Path(sys.argv[1])) as folder:
 """
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_killed_writer_leaves_nothing(tmp_path, ending):
+@pytest.mark.parametrize(("ending", "left"), [(signal.SIGINT, 0), (signal.SIGKILL, 1)])
+def test_interrupted_writer_leaves_nothing_past_the_next_one(tmp_path, ending, left):
     command = [sys.executable, "-c", WRITE_FOREVER, tmp_path / "bundle"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as writer:
         writer.stdout.readline()
         assert len(list(tmp_path.iterdir())) == 1
         writer.send_signal(ending)
-    deadline = time.monotonic() + 60
-    while any(tmp_path.iterdir()) and time.monotonic() < deadline:
-        time.sleep(0.02)
+    assert len(list(tmp_path.iterdir())) == left
+    with staging_folder(tmp_path / "another"):
+        pass
     assert list(tmp_path.iterdir()) == []
 
 

@@ -6,40 +6,39 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
-from precast.runtime.bundle.manifest import KVType, Tensor
+from precast.compiler.networks import Network, OnnxNetwork
+from precast.runtime.bundle.manifest import Tensor
 from precast.runtime.errors import CompileError, PrecastError
 from precast.runtime.host.resources import usable_cores
 
 
 class LibraryJob(msgspec.Struct, frozen=True, kw_only=True):
-    config: dict[str, Any]
+    network: Network
     tensors: tuple[Tensor, ...]
-    kv_dtype: KVType
     target: str
     variant: str
     output: str
     dump_ir: str | None
-    encoder: tuple[bytes, int] | None = None
-    """An encoder's graph and context, which take the place of its config."""
 
     def run(self) -> None:
         from precast.compiler.codegen.library import build_library
         from precast.compiler.targets import resolve_target
-        from precast.models.families import define
 
         target = resolve_target(self.target)
         variant = next(variant for variant in target.variants if variant.name == self.variant)
         dump_ir = Path(self.dump_ir) if self.dump_ir else None
-        if self.encoder is not None:
+        if isinstance(self.network, OnnxNetwork):  # Transitional
             from precast.compiler.checkpoints.onnx import library
 
-            library.build_library(*self.encoder, self.tensors, target, variant, Path(self.output), dump_ir)
+            graph, context = self.network.graph, self.network.encoder.limits.context
+            library.build_library(graph, context, self.tensors, target, variant, Path(self.output), dump_ir)
             return
-        build_library(define(self.config), self.tensors, self.kv_dtype, target, variant, Path(self.output), dump_ir)
+        build_library(
+            self.network.define(), self.tensors, self.network.kv_dtype, target, variant, Path(self.output), dump_ir
+        )
 
 
 @contextmanager

@@ -1,0 +1,36 @@
+"""What the hub's own cache holds, by its documented layout.
+
+The hub's functions would add a third of a second of imports to every start from a cached bundle, and they look only
+for a named file, where none is sure to be there.
+"""
+
+from pathlib import Path
+
+from huggingface_hub import constants
+
+_PREFIX = "models--"
+
+
+def downloaded_commit(name: str, revision: str | None) -> str | None:
+    """Return the commit that a branch or tag had when it was last downloaded."""
+    try:
+        return (_folder(name) / "refs" / (revision or "main")).read_text().strip()
+    except (OSError, ValueError):
+        return None
+
+
+def downloaded_snapshot(name: str, revision: str | None) -> Path | None:
+    commit = downloaded_commit(name, revision) or revision
+    snapshot = _folder(name) / "snapshots" / (commit or "")
+    return snapshot if commit and any(snapshot.glob("*")) else None
+
+
+def model_of_snapshot(folder: Path) -> str | None:
+    """Return the id of the model that a folder is a snapshot of, since the folder is named for its commit."""
+    repository = folder.parent.parent.name
+    is_snapshot = folder.parent.name == "snapshots" and repository.startswith(_PREFIX)
+    return repository.removeprefix(_PREFIX).replace("--", "/") if is_snapshot else None
+
+
+def _folder(name: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, _PREFIX + name.replace("/", "--"))

@@ -1,0 +1,103 @@
+"""The front ends of the common build. Each traces one component to ops, and describes it for the manifest.
+
+A network is plain data, so that it can be handed to the processes that build libraries.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from msgspec.structs import replace
+
+from precast.compiler.options import DEFAULT_KV_DTYPE
+from precast.runtime.bundle.files import Contents
+from precast.runtime.bundle.manifest import GRAPH, Components, Decoder, KVType, TextEncoder
+from precast.runtime.errors import BundleError, CompileError
+
+if TYPE_CHECKING:
+    from precast.models import layers
+
+
+class DecoderNetwork(msgspec.Struct, frozen=True, tag=True):
+    """A family of `models/`, as its config describes it."""
+
+    config: dict[str, Any]
+    kv_dtype: KVType = DEFAULT_KV_DTYPE
+
+    def with_cache(self, kv_dtype: KVType) -> "DecoderNetwork":
+        return replace(self, kv_dtype=kv_dtype)
+
+    def define(self) -> "layers.Decoder":
+        from precast.models.families import define
+
+        return define(self.config)
+
+    def trace(self, device: str) -> Any:
+        from precast.compiler.graph.tracing import trace
+
+        return trace(self.define(), self.kv_dtype, on_gpu=device != "cpu")
+
+    def describe(self, device: str) -> Components:
+        from precast.compiler.graph.tracing import cache_groups, limits
+
+        model = self.define()
+        functions = self.trace(device).functions_items()
+        decoder = Decoder(
+            vocab_size=model.config.vocab_size,
+            hidden_size=model.config.hidden_size,
+            limits=limits(model),
+            functions={
+                str(name.name_hint): tuple(str(each.name) for each in function.params) for name, function in functions
+            },
+            cache_groups=cache_groups(model, self.kv_dtype),
+            chosen_experts=model.chosen_experts,
+        )
+        return Components(decoder=decoder)
+
+    def notes(self) -> list[str]:
+        model, notes = self.define(), []
+        if longer := model.config.rope.longer_context:
+            notes.append(f"The context is {model.config.context:,} tokens. --long-context makes it {longer:,}.")
+        if skipped := model.skipped_layers:
+            notes.append(f"Skipping the layers for multi-token prediction ({skipped}). No answer depends on them.")
+        return notes
+
+    def files(self) -> dict[str, bytes]:
+        return {}
+
+
+class OnnxNetwork(msgspec.Struct, frozen=True, tag=True):
+    """A text encoder's ONNX graph, without the weights that our kernels read."""
+
+    graph: bytes
+    encoder: TextEncoder
+
+    def with_cache(self, kv_dtype: KVType) -> "OnnxNetwork":
+        raise CompileError("The model is an encoder, which has no KV cache. Leave out --kv-dtype.")
+
+    def trace(self, device: str) -> Any:
+        raise NotImplementedError
+
+    def describe(self, device: str) -> Components:
+        if device != "cpu":
+            raise CompileError("The model is an encoder, and encoders have no GPU kernels. Give a CPU as --target.")
+        return Components(text_encoder=self.encoder)
+
+    def notes(self) -> list[str]:
+        return []
+
+    def files(self) -> dict[str, bytes]:
+        """What a bundle keeps beside its config, for its libraries to be rebuilt from."""
+        return {GRAPH: self.graph}
+
+
+Network = DecoderNetwork | OnnxNetwork
+
+
+def network_of(contents: Contents) -> Network:
+    """Return the network that a bundle was built from."""
+    manifest = contents.manifest
+    if manifest.components.text_encoder is None:
+        return DecoderNetwork(manifest.config, manifest.main.kv_dtype or DEFAULT_KV_DTYPE)
+    if GRAPH not in contents.files:
+        raise BundleError(f"{contents.path} is damaged: it has no {GRAPH}. Copy it again, or compile the model again.")
+    return OnnxNetwork(bytes(contents.files[GRAPH]), manifest.text_encoder)

@@ -1,0 +1,81 @@
+"""A bundle's components, loaded. Callers ask for the one that they need, and only this module tells them apart."""
+
+import math
+from typing import cast
+
+from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.bundle.manifest import Probe
+from precast.runtime.chat.tokenizer import Tokenizer
+from precast.runtime.device.programs import open_gpu
+from precast.runtime.engine import self_test
+from precast.runtime.engine.embedder import Embedder
+from precast.runtime.engine.engine import Engine
+from precast.runtime.errors import CompileError
+from precast.runtime.host.resources import usable_cores
+from precast.runtime.request import EngineStats
+from precast.runtime.settings import EngineSettings
+
+
+class LoadedModel:
+    def __init__(self, bundle: Bundle, settings: EngineSettings, memory: int | None = None) -> None:
+        """`memory` is the most bytes to plan for, weights included, where the machine is shared."""
+        self._main = (
+            Engine(bundle, settings, memory) if bundle.manifest.components.decoder else Embedder(bundle, settings)
+        )
+        self.bundle, self.tokenizer, self.context = bundle, self._main.tokenizer, self._main.context
+
+    @property
+    def engine(self) -> Engine:
+        """What generates text, or a `RequestError` if the bundle has no decoder."""
+        _ = self.bundle.manifest.decoder
+        return cast(Engine, self._main)
+
+    @property
+    def embedder(self) -> Embedder:
+        """What gives embeddings, or a `RequestError` if the bundle has no text encoder."""
+        _ = self.bundle.manifest.text_encoder
+        return cast(Embedder, self._main)
+
+    @property
+    def healthy(self) -> bool:
+        return not isinstance(self._main, Engine) or self._main.healthy
+
+    def stats(self) -> EngineStats | None:
+        """The engine's figures, where there is one."""
+        return self._main.stats() if isinstance(self._main, Engine) else None
+
+    def tokenize(self, text: str) -> list[int]:
+        return self._main.tokenize(text) if isinstance(self._main, Embedder) else self.tokenizer.encode(text)
+
+    def describe(self) -> list[str]:
+        return self._main.describe()
+
+    def close(self) -> None:
+        self._main.close()
+
+
+def record_probe(bundle: Bundle) -> Probe:
+    """Run a short text through a new bundle, or raise `CompileError` if what comes out is not finite."""
+    manifest = bundle.manifest
+    if manifest.components.text_encoder:
+        return Embedder(bundle).record(self_test.PROMPT)
+    prompt = Tokenizer(bundle.tokenizer_json).encode(self_test.PROMPT)[: self_test.max_tokens(manifest)]
+    probe = self_test.record(bundle, [token % manifest.decoder.vocab_size for token in prompt], usable_cores())
+    if not all(map(math.isfinite, probe.logprobs)):
+        raise CompileError(
+            f"{manifest.name} gives logprobs that are not finite on a short prompt. Check its weights for NaN "
+            "and infinity. If they are sound, its keys may overflow the cache: try --kv-dtype bf16."
+        )
+    return probe
+
+
+def replay_probe(bundle: Bundle, device: int | None) -> str:
+    """Say how this machine's result for that text compares with the recorded one, or raise `BundleError`."""
+    variant = bundle.library.variant
+    if bundle.manifest.components.text_encoder:
+        return f"{Embedder(bundle, EngineSettings(device=device)).replay()}, on {variant}"
+    if gpu := open_gpu(bundle, device):
+        distance = self_test.replay_on_gpu(bundle, device)
+        return f"the logprobs are {distance:.3f} on average from the compiling machine's, on {gpu.name}"
+    count = self_test.replay(bundle, usable_cores())
+    return f"all {count} logprobs match the compiling machine's to the bit, on {variant}"
