@@ -75,7 +75,9 @@ class OnnxNetwork(msgspec.Struct, frozen=True, tag=True):
         raise CompileError("The model is an encoder, which has no KV cache. Leave out --kv-dtype.")
 
     def trace(self, device: str) -> Any:
-        raise NotImplementedError
+        from precast.compiler.checkpoints.onnx.lower import trace_encoder
+
+        return trace_encoder(self.graph, self.encoder.limits.context)
 
     def describe(self, device: str) -> Components:
         if device != "cpu":

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from precast.compiler.networks import Network, OnnxNetwork
+from precast.compiler.networks import Network
 from precast.runtime.bundle.manifest import Tensor
 from precast.runtime.errors import CompileError, PrecastError
 from precast.runtime.host.resources import usable_cores
@@ -30,15 +30,7 @@ class LibraryJob(msgspec.Struct, frozen=True, kw_only=True):
         target = resolve_target(self.target)
         variant = next(variant for variant in target.variants if variant.name == self.variant)
         dump_ir = Path(self.dump_ir) if self.dump_ir else None
-        if isinstance(self.network, OnnxNetwork):  # Transitional
-            from precast.compiler.checkpoints.onnx import library
-
-            graph, context = self.network.graph, self.network.encoder.limits.context
-            library.build_library(graph, context, self.tensors, target, variant, Path(self.output), dump_ir)
-            return
-        build_library(
-            self.network.define(), self.tensors, self.network.kv_dtype, target, variant, Path(self.output), dump_ir
-        )
+        build_library(self.network.trace(target.device), self.tensors, target, variant, Path(self.output), dump_ir)
 
 
 @contextmanager

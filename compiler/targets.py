@@ -6,8 +6,11 @@ from typing import Any, Literal
 
 import tvm
 
+from precast.compiler.kernels.backend import Backend
 from precast.compiler.kernels.cpu import instructions
+from precast.compiler.kernels.cpu.backend import cpu_backend
 from precast.compiler.kernels.cpu.instructions import InstructionSet
+from precast.compiler.kernels.gpu.backend import GPU_BACKEND
 from precast.runtime.errors import CompileError
 from precast.runtime.host import processor
 
@@ -42,6 +45,9 @@ class TargetSpec:
     @property
     def is_host(self) -> bool:
         return (self.system, self.architecture) == (processor.system(), processor.architecture())
+
+    def backend(self, variant: Variant) -> Backend:
+        return cpu_backend(variant.instructions) if self.device == "cpu" else GPU_BACKEND
 
     def llvm(self, variant: Variant) -> Any:
         options = {"kind": "llvm", "mtriple": self.llvm_triple, "mcpu": variant.cpu, "mattr": list(variant.attributes)}

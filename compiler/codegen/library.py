@@ -1,4 +1,4 @@
-"""From a model to the shared library of one variant."""
+"""From a traced module to the shared library of one variant."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,23 +11,43 @@ from tvm.tirx import compilation_pipeline
 from precast.compiler.codegen import gpu
 from precast.compiler.codegen.link import link
 from precast.compiler.graph.passes.pipeline import run_passes
-from precast.compiler.graph.tracing import cache_groups, limits, trace
-from precast.compiler.kernels.cpu import bandwidth, logits
-from precast.compiler.kernels.cpu.backend import CpuBackend
-from precast.compiler.kernels.gpu import bandwidth as gpu_bandwidth
-from precast.compiler.kernels.gpu.backend import GpuBackend
+from precast.compiler.kernels.cpu import logits
 from precast.compiler.targets import TargetSpec, Variant
-from precast.models.layers import Decoder
-from precast.runtime.bundle.manifest import KVType, Tensor
+from precast.runtime.bundle.manifest import Tensor
+from precast.runtime.errors import CompileError
 
-__all__ = ["build_library", "cache_groups", "export", "limits", "lower"]
 
-# Kernels arrive fully scheduled. TVM's other passes are free to reorder or fuse float arithmetic, so they do not run.
-_AS_WRITTEN = "precast"
+def _lower_kernels(module: Any, _context: Any) -> Any:
+    """Our kernels go to LLVM as they are written, since TVM's passes may reorder or fuse float arithmetic.
+
+    The functions that TVM wrote itself need its whole pipeline.
+    """
+    functions = dict(module.functions_items())
+    ours = {name: each for name, each in functions.items() if "tirx.is_scheduled" in each.attrs}
+    others = {name: each for name, each in functions.items() if name not in ours}
+    stock, finish_stock, _ = compilation_pipeline.get_tir_pipeline("default")
+    result = tirx.transform.LowerTVMBuiltin()(tirx.transform.MakePackedAPI()(tvm.IRModule(ours)))
+    for name, function in finish_stock()(stock(tvm.IRModule(others))).functions_items():
+        # TVM applies one function's promise of no aliasing to its whole module, and every view in our kernels aliases.
+        result[name] = function.without_attr("tirx.noalias")
+    return result.with_attrs(module.attrs)
+
+
+def _nothing() -> Any:
+    return tvm.transform.Sequential([])
+
+
+_PIPELINE = "precast.cpu"
 compilation_pipeline.register_tir_pipeline(
-    _AS_WRITTEN,
-    lambda: (tirx.transform.MakePackedAPI(), tirx.transform.LowerTVMBuiltin, lambda: tvm.transform.Sequential([])),
+    _PIPELINE, lambda: (tvm.transform.module_pass(_lower_kernels, opt_level=0), _nothing, _nothing)
 )
+
+
+def lower(
+    module: Any, tensors: Sequence[Tensor], target: TargetSpec, variant: Variant, dump_ir: Path | None = None
+) -> Any:
+    with target.llvm(variant):
+        return run_passes(module, tensors, target.backend(variant), dump_ir)
 
 
 def export(module: Any, target: TargetSpec, variant: Variant, output: Path, dump_ir: Path | None = None) -> None:
@@ -39,36 +59,29 @@ def export(module: Any, target: TargetSpec, variant: Variant, output: Path, dump
         return tirx.build(module, target.for_tvm(variant), pipeline)
 
     if target.device == "cpu":
-        generate(_AS_WRITTEN).export_library(str(output), fcompile=lambda path, objects: link(target, objects, path))
+        generate(_PIPELINE).export_library(str(output), fcompile=lambda path, objects: link(target, objects, path))
     else:
         gpu.export(generate, target, output, dump_ir)
 
 
-def lower(
-    module: Any, tensors: Sequence[Tensor], target: TargetSpec, variant: Variant, dump_ir: Path | None = None
-) -> Any:
-    backend = CpuBackend(tensors, (), variant.instructions) if target.device == "cpu" else GpuBackend(tensors, ())
-    return run_passes(module, backend, dump_ir)
-
-
 def build_library(
-    model: Decoder,
+    module: Any,
     tensors: Sequence[Tensor],
-    kv_dtype: KVType,
     target: TargetSpec,
     variant: Variant,
     output: Path,
     dump_ir: Path | None = None,
 ) -> None:
-    module = lower(trace(model, kv_dtype, on_gpu=target.device != "cpu"), tensors, target, variant, dump_ir)
-    if target.device == "cpu":
-        kernels = {"read_memory": bandwidth.read_memory()}
-    else:
+    """Build any traced module. A function that reads weights takes all of `tensors`, in order, as its last argument."""
+    kernels = {"read_memory": target.backend(variant).generator("read_memory")()}
+    if target.device != "cpu":
         host = target.llvm(variant)
-        kernels = {
-            "read_memory": gpu_bandwidth.read_memory(),
-            "exp": logits.exp().with_attr("target", host.with_host(host)),
-        }
-    for name, kernel in kernels.items():
-        module[name] = kernel.with_attr("global_symbol", name)
-    export(module, target, variant, output, dump_ir)
+        kernels["exp"] = logits.exp().with_attr("target", host.with_host(host))
+    try:
+        module = lower(module, tensors, target, variant, dump_ir)
+        for name, kernel in kernels.items():
+            module[name] = kernel.with_attr("global_symbol", name)
+        export(module, target, variant, output, dump_ir)
+    except (RuntimeError, TypeError, ValueError) as error:
+        reason = " ".join(str(error).split())[:300]
+        raise CompileError(f"TVM cannot generate code for an operator of this model: {reason}") from error

@@ -1,63 +1,46 @@
-"""What lowering needs from a back end."""
+"""What lowering needs from a back end, and how it finds an op's kernel."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+import inspect
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from types import ModuleType
+
+from msgspec.structs import asdict
 
 from precast.compiler.formats import Packing
-from precast.compiler.graph.passes.graph import Graph, Op
 from precast.compiler.kernels.builder import PrimFunc
-from precast.compiler.kernels.cpu.linear import Linear
-from precast.compiler.kernels.layouts import Experts, PageLayout, StateLayout
-from precast.models.ops import Tensor
-from precast.runtime.bundle import manifest
+from precast.compiler.kernels.layouts import LAYOUTS
+from precast.models.ops import Op
+from precast.runtime.bundle.manifest import TensorFormat
+from precast.runtime.errors import CompileError
 
-Recipe = tuple[Callable[..., PrimFunc], *tuple[Hashable, ...]]
+Generator = Callable[..., PrimFunc]
+
+Recipe = tuple[Generator, *tuple[Hashable, ...]]
 """A kernel's generator and its arguments. Equal recipes share a kernel."""
 
 
-def page_layout(op: Op, layouts: Sequence[PageLayout]) -> PageLayout:
-    return PageLayout(**op.attributes["pages"]) if op.attributes.get("pages") else layouts[op.attributes["group"]]
-
-
 @dataclass(frozen=True)
-class Backend(ABC):
-    tensors: Sequence[manifest.Tensor]
-    layouts: Sequence[PageLayout]
+class Backend:
+    modules: tuple[ModuleType, ...]
+    """Those that define its generators, each under the name of its op."""
+    operand_bytes: Callable[[TensorFormat, int], int | None]
+    """The size of a row of activations, by its width, as a matrix of a format takes it, or None for plain float32."""
+    instructions: Hashable = None
+    on_gpu: bool = False
 
-    @abstractmethod
-    def recipe(self, graph: Graph, op: Op) -> Recipe: ...
+    def generator(self, name: str) -> Generator:
+        for module in self.modules:
+            if inspect.isfunction(found := getattr(module, name, None)) and found.__module__ == module.__name__:
+                return found
+        raise CompileError(f"This model needs the op {name}, which has no {'GPU' if self.on_gpu else 'CPU'} kernel.")
 
-    @abstractmethod
-    def operand_bytes(self, format: manifest.TensorFormat, width: int) -> int | None:
-        """The size of a row of activations as a matrix of this format takes it, or None for plain float32."""
-
-    def graph_passes(self) -> list[Any]:
-        """These run after fusion."""
-        return []
-
-    def memory_passes(self) -> list[Any]:
-        """These run once memory is planned."""
-        return []
-
-    @cached_property
-    def formats(self) -> dict[str, manifest.TensorFormat]:
-        return {tensor.name: tensor.format for tensor in self.tensors}
-
-    def packing(self, graph: Graph, tensor: Tensor) -> Packing:
-        weight = graph.weight(tensor)
-        return Packing(self.formats[weight.name], *weight.shape[-2:])
-
-    def state_layout(self, op: Op) -> StateLayout:
-        return StateLayout(**op.attributes["state"])
-
-    def linear_shape(self, graph: Graph, op: Op) -> Linear:
-        weights = op.inputs[1 : -1 if op.attributes.get("residual") else None]
-        matrices = weights[:: 2 if op.attributes["bias"] else 1]
-        return Linear(tuple(self.packing(graph, matrix) for matrix in matrices), **op.attributes)
-
-    def experts_shape(self, graph: Graph, op: Op) -> Experts:
-        matrices = op.inputs[2]
-        return Experts(self.packing(graph, matrices), graph.weight(matrices).shape[0], **op.attributes)
+    def recipe(self, op: Op, packings: tuple[Packing, ...]) -> Recipe:
+        """A generator's parameters name what it takes: any of the op's attributes, or the whole `op`, the `packings`
+        of the matrices that it reads, and the processor's `instructions`.
+        """
+        generate = self.generator(op.name)
+        offered = asdict(op) | {"op": op, "packings": packings, "instructions": self.instructions}
+        if shape := offered.get("layout"):
+            offered["layout"] = LAYOUTS[type(shape)](**vars(shape))
+        return generate, *(offered[name] for name in inspect.signature(generate).parameters)

@@ -4,14 +4,18 @@ Kernels are written fully scheduled, on byte addresses and explicit vectors. Pyt
 at compile time; `loop`, `parallel` and `when` become control flow of the kernel.
 """
 
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import tvm
 from tvm import tirx
+
+from precast.compiler.formats import F32, packed_size
+from precast.models.ops import Operand
 
 Expr: TypeAlias = Any
 """A TIR expression, or a Python number where that is allowed. Indices are int64."""
@@ -64,6 +68,59 @@ def intrinsic(dtype: str, name: str, *arguments: Expr) -> Expr:
 @cache
 def _identifier(name: str) -> Expr:
     return tirx.const(tvm.target.codegen.llvm_lookup_intrinsic_id(name), "uint32")
+
+
+Address = TypeVar("Address", bound=Any)
+
+
+class BaseBuilder(ABC, Generic[Address]):
+    """Collects the parameters and statements of one kernel, for any device."""
+
+    def __init__(self) -> None:
+        self._parameters: list[Any] = []
+        self._scopes: list[list[Any]] = [[]]
+
+    @abstractmethod
+    def tensor(self, name: str, shape: Sequence[Expr], dtype: str) -> Address:
+        """Declare the next parameter. Inputs come first, then scalars, then outputs."""
+
+    def vector(self, name: str, count: int) -> Address:
+        """Declare a packed vector of weights."""
+        return self.tensor(name, (packed_size((count,), F32),), "uint8")
+
+    def operand(self, tokens: Expr, operand: Operand) -> Callable[[Expr], Address]:
+        """Declare an operand of `Elementwise`, and return the way to find a token's row of it."""
+        if not operand.per_token:
+            weights = self.vector("operand", operand.width)
+            return lambda _: weights
+        rows = self.tensor("operand", (tokens, operand.width), "float32")
+        return lambda token: rows + 4 * operand.width * token
+
+    def emit(self, statement: Any) -> None:
+        self._scopes[-1].append(statement)
+
+    def let(self, value: Expr) -> Expr:
+        """Compute a value here, once. TVM cannot bind a vector of booleans."""
+        if isinstance(value, int | tirx.IntImm | tirx.Var):
+            return value
+        variable = tirx.Var("v", value.ty)
+        self.emit(tirx.Bind(variable, value))
+        return variable
+
+    @contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        self._scopes.append([])
+        yield
+        body = self._close()
+        self.emit(tirx.IfThenElse(condition, body, None))
+
+    def finish(self) -> PrimFunc:
+        attributes = tvm.ir.make_node("ir.DictAttrs", **{"tirx.is_scheduled": True})
+        return tirx.PrimFunc(self._parameters, self._close(), attrs=attributes)
+
+    def _close(self) -> Any:
+        statements = self._scopes.pop()
+        return statements[0] if len(statements) == 1 else tirx.SeqStmt(statements)
 
 
 @dataclass(frozen=True)
@@ -127,15 +184,10 @@ class Register:
         self._builder.emit(tirx.BufferStore(self._buffer, value, [0]))
 
 
-class Builder:
-    """Collects the parameters and statements of one kernel."""
-
-    def __init__(self) -> None:
-        self._parameters: list[Any] = []
-        self._scopes: list[list[Any]] = [[]]
+class Builder(BaseBuilder[Pointer]):
+    """For a CPU."""
 
     def tensor(self, name: str, shape: Sequence[Expr], dtype: str) -> Pointer:
-        """Declare the next parameter. Inputs come first, then scalars, then outputs."""
         buffer = tirx.decl_buffer([index(extent) for extent in shape], dtype, name, data_alignment=1, layout=None)
         self._parameters.append(buffer)
         return Pointer(self, self.let(tirx.handle_add_byte_offset(buffer.data, index(0))))
@@ -143,17 +195,6 @@ class Builder:
     def scalar(self, name: str) -> Expr:
         self._parameters.append(size(name))
         return self._parameters[-1]
-
-    def emit(self, statement: Any) -> None:
-        self._scopes[-1].append(statement)
-
-    def let(self, value: Expr) -> Expr:
-        """Compute a value here, once. TVM cannot bind a vector of booleans."""
-        if isinstance(value, int | tirx.IntImm | tirx.Var):
-            return value
-        variable = tirx.Var("v", value.ty)
-        self.emit(tirx.Bind(variable, value))
-        return variable
 
     def pin(self, pointer: Pointer) -> Pointer:
         """Compute an address here, once."""
@@ -212,24 +253,9 @@ class Builder:
             yield index(full * chunk), rest
 
     @contextmanager
-    def when(self, condition: Expr) -> Iterator[None]:
-        self._scopes.append([])
-        yield
-        body = self._close()
-        self.emit(tirx.IfThenElse(condition, body, None))
-
-    def finish(self) -> PrimFunc:
-        attributes = tvm.ir.make_node("ir.DictAttrs", **{"tirx.is_scheduled": True})
-        return tirx.PrimFunc(self._parameters, self._close(), attrs=attributes)
-
-    @contextmanager
     def _loop(self, count: Expr, kind: Any) -> Iterator[Expr]:
         variable, count = size("i"), self.let(index(count))
         self._scopes.append([])
         yield variable
         body = self._close()
         self.emit(tirx.For(variable, index(0), count, kind, body))
-
-    def _close(self) -> Any:
-        statements = self._scopes.pop()
-        return statements[0] if len(statements) == 1 else tirx.SeqStmt(statements)

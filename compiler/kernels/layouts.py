@@ -1,12 +1,13 @@
-"""The layouts in memory that every back end's kernels agree on: cache pages, recurrent states and routing plans."""
+"""What every back end's kernels agree on: cache pages, recurrent states, routing plans and a matmul's parameters."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic
 
 from precast.compiler.formats import GROUP, LINE, Packing, round_up
-from precast.compiler.kernels.builder import Expr
-from precast.models.ops import DeltaState, PageShape, slot_width
+from precast.compiler.kernels.builder import Address, BaseBuilder, Expr
+from precast.models.ops import DeltaState, Linear, PageShape
 
 PAGE_TOKENS = 16
 
@@ -98,29 +99,8 @@ class StateLayout(DeltaState):
         return self.layers * self.layer_bytes
 
 
-@dataclass(frozen=True)
-class Experts:
-    """`count` matrices of one packing, end to end.
-
-    The kernel takes the activations, the plan and the matrices, and writes a slot for each choice. If `gated`, it
-    takes a second set of matrices, and the two products meet in `gate`.
-    """
-
-    matrix: Packing
-    count: int
-    chosen: int
-    shared_input: bool
-    """Whether a token's experts all read its row, or each its own slot of it."""
-    gated: bool = False
-    gate: str = "swiglu"
-
-    @property
-    def input_slot(self) -> int:
-        return self.matrix.columns if self.shared_input else slot_width(self.matrix.columns)
-
-    @property
-    def input_width(self) -> int:
-        return self.input_slot * (1 if self.shared_input else self.chosen)
+LAYOUTS: dict[type, type] = {PageShape: PageLayout, DeltaState: StateLayout}
+"""What a kernel gets for the shape that an op states as its `layout`."""
 
 
 class Plan:
@@ -135,3 +115,21 @@ class Plan:
         self.order, self.run_experts, self.run_starts, self.run_lengths = (
             start + 4 * (1 + array * choices) for array in range(4)
         )
+
+
+class LinearTensors(Generic[Address]):
+    """The parameters of a `Linear` that follow its input."""
+
+    def __init__(self, builder: BaseBuilder[Address], tokens: Expr, packings: Sequence[Packing], op: Linear) -> None:
+        self.layers = len(packings) if op.epilogue else 1
+        """The matrices that meet in one output."""
+        self.weights: list[Address] = []
+        self.biases: list[Address] = []
+        for packing in packings:
+            self.weights.append(builder.tensor("weights", (packing.size,), "uint8"))
+            if op.bias:
+                self.biases.append(builder.vector("bias", packing.rows))
+        others = op.epilogue.operands[self.layers :] if op.epilogue else ()
+        self.operands = [builder.operand(tokens, operand) for operand in others]
+        self.widths = [packing.rows for packing in packings[:: self.layers]]
+        self.outputs = [builder.tensor("outputs", (tokens, width), "float32") for width in self.widths]

@@ -7,7 +7,7 @@ import numpy as np
 
 from precast.compiler.codegen.jit import host_variant, load_kernels
 from precast.compiler.kernels.cpu import instructions
-from precast.compiler.kernels.cpu.vectors import bits_as, convert, shuffle
+from precast.compiler.kernels.cpu.primitives import bits_as, convert, shuffle
 from precast.compiler.targets import TARGETS
 from precast.runtime.host import processor
 
@@ -61,11 +61,16 @@ class Kernel:
             written = [array for array, _ in buffers] or [inputs[0].copy()]
             call(*inputs, *written) if outputs else call(written[0], *inputs[1:])
             assert all((guard == GUARD).all() for _, guard in buffers), f"{name} wrote past its output"
-            results[name] = [array.tobytes() for array in (*written, updated) if array is not None]
+            results[name] = [_bits(array) for array in (*written, updated) if array is not None]
         first, *_ = results.values()
         for name, bits in results.items():
             assert bits == first, f"{name} differs"
         return written[0] if len(written) == 1 else written
+
+
+def _bits(array):
+    """Where two NaNs meet, the order of an instruction's operands decides which sign survives."""
+    return (np.where(np.isnan(array), np.nan, array) if array.dtype == np.float32 else array).tobytes()
 
 
 def _guarded(shape, dtype):

@@ -16,12 +16,8 @@ def random(seed, *shape):
 def input_rows(tokens, shape):
     """Slots are padded with zeros, as the experts before them leave them."""
     slots = random(1, tokens, shape.input_width // shape.input_slot, shape.input_slot)
-    slots[..., shape.matrix.columns :] = 0
+    slots[..., shape.columns :] = 0
     return slots.reshape(tokens, -1)
-
-
-def gelu(x):
-    return x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2
 
 
 def expected_routes(logits, renormalize):

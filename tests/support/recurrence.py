@@ -1,6 +1,6 @@
 """The ops of latent attention and the delta rule in NumPy, in float64, for the kernels of any device.
 
-Each follows its docstring in `models/ops.py`, and takes one sequence from its start.
+Each follows its docstring in `models/ops/`, and takes one sequence from its start.
 """
 
 import numpy as np
@@ -12,14 +12,6 @@ def sigmoid(x):
 
 def silu(x):
     return x * sigmoid(x)
-
-
-def clamped_swiglu(gates, values, limit):
-    return np.minimum(silu(gates), limit) * np.clip(values, -limit, limit)
-
-
-def sigmoid_gate(gates, values):
-    return sigmoid(gates).repeat(values.shape[1] // gates.shape[1], axis=1) * values
 
 
 def arrange(inputs, heads, runs):

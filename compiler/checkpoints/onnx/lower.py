@@ -1,12 +1,13 @@
-"""Replacing each match with a call to a kernel, and each weight with its packed bytes."""
+"""From an encoder's graph to a traced module: each match becomes our ops, and the rest is left to TVM."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import onnx
 from tvm import IRModule, relax
 
-from precast.compiler.checkpoints.onnx.frontend import Imported, shape_of
+from precast.compiler.checkpoints.onnx.frontend import Imported, import_graph, shape_of
 from precast.compiler.checkpoints.onnx.patterns import (
     BY_TOKEN,
     Attention,
@@ -16,45 +17,40 @@ from precast.compiler.checkpoints.onnx.patterns import (
     Match,
     Patterns,
     Projection,
+    Vector,
 )
 from precast.compiler.checkpoints.onnx.sizes import Size
-from precast.compiler.formats import Packing
-from precast.compiler.kernels.builder import PrimFunc
-from precast.compiler.kernels.cpu import activations, embedding, encoder, linear, rows
-from precast.compiler.kernels.cpu.instructions import InstructionSet
+from precast.compiler.graph.passes.graph import substitute
 from precast.compiler.weights.quantization.encode import encode_vector
-from precast.models.ops import Tensor, tensor_type
-from precast.runtime.bundle import manifest
-
-OUR_KERNEL = "precast.kernel"
-"""The attribute that tells our kernels from those that TVM writes for whatever matched nothing."""
+from precast.models import ops
+from precast.models.ops import Tensor, Weight, formulas
 
 
-def lower(imported: Imported, tensors: Sequence[manifest.Tensor], instructions: InstructionSet) -> Any:
-    """Return a module that exports `encode(token_ids[1, tokens], weights) -> float32[rows, width]`."""
-    return _Lowering(imported, tensors, instructions).run()
+def trace_encoder(graph: bytes, context: int) -> Any:
+    """Return a module that, once built, exports `encode(token_ids[1, tokens], weights) -> float32[rows, width]`."""
+    return _Tracer(import_graph(onnx.load_model_from_string(graph), context)).run()
 
 
-class _Lowering:
-    def __init__(self, imported: Imported, tensors: Sequence[manifest.Tensor], instructions: InstructionSet) -> None:
-        self.imported, self.sizes, self.instructions = imported, imported.sizes, instructions
+def _packed(vector: Vector) -> Tensor:
+    """A vector stays in the graph, so it is a constant of the library."""
+    return relax.const(encode_vector(vector), "uint8")
+
+
+class _Tracer:
+    def __init__(self, imported: Imported) -> None:
+        self.imported, self.sizes = imported, imported.sizes
         self.builder = relax.BlockBuilder(IRModule(imported.kernels))
-        self.tensors = {tensor.name: (place, tensor) for place, tensor in enumerate(tensors)}
-        self.weights = relax.Var("weights", relax.TupleType([tensor_type((each.size,), "uint8") for each in tensors]))
-        self.kernels: dict[Hashable, Any] = {}
+        self.shapes = {name: tuple(shape_of(parameter)) for parameter, name in imported.weights.items()}
         self.viewed: dict[Tensor, Tensor] = {}
-        self.quantized: dict[Tensor, Tensor] = {}
 
     def run(self) -> Any:
         patterns = Patterns(self.imported)
-        # Parameters past `num_input` are not checked again at each call.
         attributes = {
-            "num_input": 1,
             "tir_var_upper_bound": {"tokens": self.sizes.context},
             "relax.memory_plan_dynamic_func_output": True,
         }
         lowered: dict[Tensor, Tensor] = {}
-        with self.builder.function("encode", [self.imported.function.params[0], self.weights], attributes):
+        with self.builder.function("encode", [self.imported.function.params[0]], attributes):
             for variable, match in patterns.cover()[0].items():
                 if match is None:
                     lowered[variable] = self.keep(patterns.values[variable], lowered)
@@ -67,7 +63,7 @@ class _Lowering:
     def keep(self, value: Any, lowered: dict[Tensor, Tensor]) -> Tensor:
         if isinstance(value, relax.Call) and getattr(value.op, "name", None) == "relax.reshape":
             return self.view(lowered.get(value.args[0], value.args[0]), shape_of(value))
-        return self.builder.emit(_substitute(value, lowered))
+        return self.builder.emit(substitute(value, lowered))
 
     def replace(self, match: Match, inputs: list[Tensor]) -> Tensor:
         match match:
@@ -78,39 +74,29 @@ class _Lowering:
             case Attention():
                 return self.attend(match, inputs)
             case LayerNorm():
-                source = self.as_rows(inputs[0])
-                operands = [source, relax.const(match.weight), relax.const(match.bias)]
-                return self.call(encoder.layer_norm, (len(match.weight), match.epsilon), operands, source.ty)
+                return ops.layer_norm(
+                    self.as_rows(inputs[0]), _packed(match.weight), _packed(match.bias), match.epsilon
+                )
             case Gelu():
-                source = self.as_rows(inputs[0])
-                return self.call(encoder.gelu, (shape_of(source)[1],), [source], source.ty)
+                return ops.elementwise(formulas.gelu, self.as_rows(inputs[0]))
 
     def lookup(self, match: Lookup, ids: Tensor) -> Tensor:
         """An id outside the table, as a position past the model's last would be, gives NaN and so an error."""
-        table, packing = self.weight(match.table)
+        table = Weight(match.table, self.shapes[match.table], "vocabulary")
         count = math.prod(shape_of(ids))
         ids = self.builder.emit(relax.op.astype(self.view(ids, [count]), "int64"))
-        extent = relax.const(packing.rows, "int64")
+        extent = relax.const(table.shape[0], "int64")
         safe = self.builder.emit(relax.op.astype(relax.op.floor_mod(ids, extent), "int32"))
-        found = self.call(embedding.embed, (packing,), [safe, table], tensor_type((count, packing.columns)))
+        found = ops.embed(safe, table)
         inside = relax.op.logical_and(relax.op.less(ids, extent), relax.op.less_equal(relax.op.negative(ids), extent))
         return self.builder.emit(
             relax.op.where(self.view(self.builder.emit(inside), [count, 1]), found, relax.const(math.nan, "float32"))
         )
 
     def project(self, match: Projection, source: Tensor, *residual: Tensor) -> Tensor:
-        matrix, packing = self.weight(match.matrix)
-        count = shape_of(source)[0]
-        if packing.quantized:
-            if source not in self.quantized:
-                codes = tensor_type((count, activations.row_bytes(packing.columns)), "uint8")
-                self.quantized[source] = self.call(rows.quantize, (packing.columns,), [source], codes)
-            source = self.quantized[source]
-        bias = [] if match.bias is None else [relax.const(encode_vector(match.bias), "uint8")]
-        shape = linear.Linear((packing,), bias=bool(bias), residual=bool(residual))
-        operands, result = [source, matrix, *bias, *residual], tensor_type((count, packing.rows))
-        name = f"linear_{packing.rows}x{packing.columns}"
-        return self.call(linear.linear, (self.instructions, shape), operands, result, name)
+        matrix = Weight(match.matrix, self.shapes[match.matrix][:: -1 if match.transposed else 1], "matrix")
+        product = ops.linear(source, matrix, None if match.bias is None else _packed(match.bias))
+        return ops.add(residual[0], product) if residual else product
 
     def attend(self, match: Attention, inputs: list[Tensor]) -> Tensor:
         operands = []
@@ -126,26 +112,9 @@ class _Lowering:
             extents = [1, 1, 1, *shape_of(term)][-3:]
             operands.append(self.view(term, extents))
             biases.append(tuple(not self.sizes.equal([extent], [1]) for extent in extents))
-        recipe = (self.instructions, heads, head_size, self.sizes.context, match.scale, tuple(biases))
-        result = self.view(self.call(encoder.attention, recipe, operands, operands[0].ty), shape)
+        attend = ops.CachelessAttention(heads, head_size, self.sizes.context, match.scale, tuple(biases))
+        result = self.view(attend(operands, operands[0].ty), shape)
         return result if match.by_token else self.builder.emit(relax.op.permute_dims(result, BY_TOKEN))
-
-    def weight(self, name: str) -> tuple[Tensor, Packing]:
-        place, tensor = self.tensors[name]
-        return self.builder.emit(self.weights[place], "weight"), Packing(tensor.format, *tensor.shape)
-
-    def call(
-        self,
-        generate: Callable[..., PrimFunc],
-        recipe: tuple[Hashable, ...],
-        operands: list[Tensor],
-        result: Any,
-        name: str | None = None,
-    ) -> Tensor:
-        if (generate, recipe) not in self.kernels:
-            kernel = generate(*recipe).with_attr(OUR_KERNEL, True)
-            self.kernels[generate, recipe] = self.builder.add_func(kernel, name or f"{generate.__name__}_kernel")
-        return self.builder.emit(relax.call_tir(self.kernels[generate, recipe], relax.Tuple(operands), result))
 
     def as_rows(self, tensor: Tensor) -> Tensor:
         *leading, width = shape_of(tensor)
@@ -159,13 +128,3 @@ class _Lowering:
         result = self.builder.emit(relax.op.reshape(source, [self.sizes.simplify(extent) for extent in shape]))
         self.viewed[result] = source
         return result
-
-
-def _substitute(value: Any, lowered: dict[Tensor, Tensor]) -> Any:
-    if isinstance(value, relax.Call):
-        return relax.Call(value.op, [_substitute(each, lowered) for each in value.args], value.attrs, value.ty_args)
-    if isinstance(value, relax.Tuple):
-        return relax.Tuple([_substitute(each, lowered) for each in value.fields])
-    if isinstance(value, relax.TupleGetItem):
-        return relax.TupleGetItem(_substitute(value.tuple_value, lowered), value.index)
-    return lowered.get(value, value)

@@ -1,36 +1,49 @@
 """The passes, in order."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import tvm
+from tvm import relax
 from tvm.relax import transform
 
-from precast.compiler.graph.passes.fusion import fuse_gates, fuse_norm_and_quantize, fuse_residuals, merge_projections
+from precast.compiler.graph.passes.fusion import fuse_epilogues, fuse_norm_and_quantize, merge_projections
 from precast.compiler.graph.passes.graph import graph_pass
 from precast.compiler.graph.passes.lower import lower_to_kernels
 from precast.compiler.graph.passes.quantize import quantize_activations
 from precast.compiler.graph.passes.select_rows import select_rows_early
+from precast.compiler.graph.passes.split import split_attention, split_latent_attention, split_summaries
+from precast.compiler.graph.passes.workspace import pass_in_workspace
 from precast.compiler.kernels.backend import Backend
+from precast.runtime.bundle.manifest import Tensor
 
 
-def passes(backend: Backend) -> list[Any]:
+def passes(tensors: Sequence[Tensor], backend: Backend) -> list[Any]:
+    formats = {tensor.name: tensor.format for tensor in tensors}
     return [
         graph_pass(select_rows_early),
-        graph_pass(quantize_activations, backend),
+        graph_pass(quantize_activations, formats, backend),
         graph_pass(fuse_norm_and_quantize),
-        graph_pass(fuse_gates, backend.formats),
-        graph_pass(fuse_residuals),
-        graph_pass(merge_projections, backend.formats),
-        *backend.graph_passes(),
-        lower_to_kernels(backend),
+        graph_pass(fuse_epilogues, formats),
+        graph_pass(merge_projections, formats),
+        *map(graph_pass, [split_attention, split_latent_attention, split_summaries] if backend.on_gpu else []),
+        lower_to_kernels(tensors, backend),
+        # Nothing is fused, which leaves LLVM no product to contract into a sum on some processors only.
+        _together(
+            "legalize_the_rest",
+            transform.DecomposeOpsForInference(),
+            relax.backend.DispatchSortScan(),
+            transform.LegalizeOps(skip_ops=["relax.reshape"]),
+            transform.DeadCodeElimination(),
+        ),
         _together(
             "plan_memory",
             transform.RemovePurityChecking(),
             transform.CallTIRRewrite(),
             transform.StaticPlanBlockMemory(),
         ),
-        *backend.memory_passes(),
+        *([pass_in_workspace()] if backend.on_gpu else []),
         _together(
             "lower_to_virtual_machine",
             transform.LowerAllocTensor(),
@@ -46,7 +59,7 @@ def _together(name: str, *steps: Any) -> Any:
     return tvm.transform.Sequential(list(steps), name=name)
 
 
-def run_passes(module: Any, backend: Backend, dump: Path | None = None) -> Any:
+def run_passes(module: Any, tensors: Sequence[Tensor], backend: Backend, dump: Path | None = None) -> Any:
     """Lower a traced module. With `dump`, write it to that folder as traced and after each pass."""
 
     def write(number: int, name: str) -> None:
@@ -55,7 +68,7 @@ def run_passes(module: Any, backend: Backend, dump: Path | None = None) -> Any:
             (dump / f"{number:02}_{name}.py").write_text(module.script(), encoding="utf-8")
 
     write(0, "traced")
-    for number, step in enumerate(passes(backend), start=1):
+    for number, step in enumerate(passes(tensors, backend), start=1):
         module = step(module)
         write(number, step.info.name)
     return module

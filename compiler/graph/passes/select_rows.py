@@ -1,52 +1,45 @@
 """Computing only the rows that a step returns."""
 
-from precast.compiler.graph.passes.graph import Graph, Op, variable
-from precast.models.ops import Tensor, tensor_type
-
-_ROW_WISE = {
-    *("add", "linear", "rms_norm", "swiglu", "geglu", "clamped_swiglu", "sigmoid_gate"),
-    *("route", "route_in_groups", "plan_experts", "experts", "mix"),
-}
-"""Ops that can run on fewer rows. A plan's rows are not tokens, but it moves with the `experts` that read it."""
+from precast.compiler.graph.passes.graph import Graph, Node, variable
+from precast.models.ops import ChooseAll, Experts, Load, Op, PlanExperts, TakeRows, Tensor, rows_of, width_of
 
 
 def select_rows_early(graph: Graph) -> None:
     """Move the selection of output rows up to the last attention, which spares a prompt most of its last layer."""
-    for selection in graph.named("take_rows"):
+    for selection in graph.calls(TakeRows):
         source, rows = selection.inputs
-        tail = [selection]
-        for op in reversed(graph.ops[: graph.ops.index(selection)]):
-            if _is_row_wise(graph, op) and all(user in tail for tensor in op.outputs for user in graph.users(tensor)):
-                tail.insert(0, op)
+        tail: list[Node[Op]] = [selection]
+        for node in reversed(graph.nodes[: graph.nodes.index(selection)]):
+            if _is_row_wise(graph, node) and all(user in tail for each in node.outputs for user in graph.users(each)):
+                tail.insert(0, node)
         if len(tail) > 1:
             graph.replace(tail, _on_rows(graph, tail[:-1], rows, {source: selection.output}))
 
 
-def _is_row_wise(graph: Graph, op: Op) -> bool:
-    if op.name == "experts" and (plan := graph.producer(op.inputs[1])):
+def _is_row_wise(graph: Graph, node: Node[Op]) -> bool:
+    if isinstance(node.op, Experts) and (plan := graph.producer(node.inputs[1], PlanExperts)):
         # The plan that gives each head its matrix was made once, for all rows.
-        return graph.private_producer(plan.inputs[0], "choose_all") is None
-    return op.name in _ROW_WISE
+        return graph.producer(plan.inputs[0], ChooseAll) is None
+    return node.op.row_wise
 
 
-def _on_rows(graph: Graph, tail: list[Op], rows: Tensor, selected: dict[Tensor, Tensor]) -> list[Op]:
+def _on_rows(graph: Graph, tail: list[Node[Op]], rows: Tensor, selected: dict[Tensor, Tensor]) -> list[Node[Op]]:
     """Copy `tail` to work on some rows, selecting them from whatever it reads from outside."""
-    copies = []
+    copies: list[Node[Op]] = []
 
     def narrowed(tensor: Tensor) -> Tensor:
         if tensor not in selected:
-            selected[tensor] = variable(tensor_type((rows.ty.shape[0], tensor.ty.shape[1]), tensor.ty.dtype))
+            selected[tensor] = variable(rows_of(rows, width_of(tensor), tensor.ty.dtype))
         return selected[tensor]
 
     def operand(tensor: Tensor) -> Tensor:
-        producer = graph.producer(tensor)
-        if producer is not None and producer.name == "weight":
+        if graph.producer(tensor, Load):
             return tensor
         if tensor not in selected:
-            copies.append(Op("take_rows", [tensor, rows], [narrowed(tensor)]))
+            copies.append(Node(TakeRows(width_of(tensor)), [tensor, rows], [narrowed(tensor)]))
         return selected[tensor]
 
-    for op in tail:
-        inputs = [operand(tensor) for tensor in op.inputs]
-        copies.append(Op(op.name, inputs, [narrowed(tensor) for tensor in op.outputs], op.attributes))
+    for node in tail:
+        inputs = [operand(tensor) for tensor in node.inputs]
+        copies.append(Node(node.op, inputs, [narrowed(tensor) for tensor in node.outputs]))
     return copies

@@ -11,7 +11,7 @@ from tvm import tirx
 
 from precast.compiler.formats import GROUP, round_up
 from precast.compiler.kernels.builder import Builder, Expr, Pointer, quotient
-from precast.compiler.kernels.cpu.vectors import (
+from precast.compiler.kernels.cpu.primitives import (
     LANES,
     ROUNDER,
     bits_as,
@@ -25,6 +25,7 @@ from precast.compiler.kernels.cpu.vectors import (
     multiply,
     select,
 )
+from precast.runtime.bundle.manifest import TensorFormat
 
 SCALE, SCALED_SUM, SCALED_HALF_SUM, OFFSET = range(GROUP, GROUP + 16, 4)
 RECORD_BYTES = 48
@@ -35,6 +36,10 @@ Reader = Callable[[Expr, int], Expr]
 
 def row_bytes(width: int) -> int:
     return round_up(width, GROUP) // GROUP * RECORD_BYTES
+
+
+def operand_bytes(format: TensorFormat, width: int) -> int | None:
+    return row_bytes(width) if format.encoding == "int" else None
 
 
 def quantize_group(builder: Builder, parts: Sequence[Expr]) -> tuple[list[Expr], Expr]:

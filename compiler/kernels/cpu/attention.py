@@ -39,8 +39,7 @@ from precast.compiler.kernels.builder import (
 from precast.compiler.kernels.cpu.functions import exp
 from precast.compiler.kernels.cpu.instructions import InstructionSet
 from precast.compiler.kernels.cpu.pages import KEYS, VALUES, Pool, Slab
-from precast.compiler.kernels.cpu.runs import Runs
-from precast.compiler.kernels.cpu.vectors import (
+from precast.compiler.kernels.cpu.primitives import (
     FLOATS,
     LANES,
     constant,
@@ -54,6 +53,7 @@ from precast.compiler.kernels.cpu.vectors import (
     select,
     splat,
 )
+from precast.compiler.kernels.cpu.runs import Runs
 from precast.compiler.kernels.layouts import PAGE_TOKENS, PageLayout
 
 BLOCK = 128

@@ -3,7 +3,7 @@
 from precast.compiler.formats import LINE
 from precast.compiler.kernels.builder import Builder, PrimFunc, size
 from precast.compiler.kernels.cpu.linear import PREFETCH_DISTANCE
-from precast.compiler.kernels.cpu.vectors import constant
+from precast.compiler.kernels.cpu.primitives import constant
 
 STRETCH = 1 << 16
 

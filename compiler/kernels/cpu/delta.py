@@ -11,11 +11,9 @@ strips stay in the L1 cache while a block of tokens passes over them. Order of o
 A sum of squares is taken as in `rows.py`.
 """
 
-from dataclasses import dataclass
-
 from tvm import tirx
 
-from precast.compiler.formats import F32, LINE, packed_size, round_up
+from precast.compiler.formats import LINE, round_up
 from precast.compiler.kernels.builder import (
     Builder,
     Expr,
@@ -30,8 +28,7 @@ from precast.compiler.kernels.builder import (
 )
 from precast.compiler.kernels.cpu.functions import exp, sigmoid, softplus
 from precast.compiler.kernels.cpu.instructions import InstructionSet
-from precast.compiler.kernels.cpu.states import Slots, Turn
-from precast.compiler.kernels.cpu.vectors import (
+from precast.compiler.kernels.cpu.primitives import (
     FLOATS,
     LANES,
     constant,
@@ -47,6 +44,7 @@ from precast.compiler.kernels.cpu.vectors import (
     splat,
     square_root,
 )
+from precast.compiler.kernels.cpu.states import Slots, Turn
 from precast.compiler.kernels.layouts import StateLayout
 
 BLOCK_TOKENS = 32
@@ -60,29 +58,24 @@ FORGOTTEN = -28.0
 QUERIES, KEYS, DECAYS, DECAYED_KEYS = range(4)
 
 
-@dataclass(frozen=True)
-class Rule:
-    layout: StateLayout
-    decays: int
-    """A token has one for each value head, or one for each row of each."""
-    floor: float | None
-    tiled: bool
-
-
-def delta_rule(instructions: InstructionSet, rule: Rule) -> PrimFunc:
-    return _Generator(instructions, rule).generate()
+def delta_rule(
+    instructions: InstructionSet, layout: StateLayout, decays: int, floor: float | None, tiled: bool
+) -> PrimFunc:
+    return _Generator(instructions, layout, decays, floor, tiled).generate()
 
 
 class _Generator:
-    def __init__(self, instructions: InstructionSet, rule: Rule) -> None:
-        self.rule, self.layout = rule, rule.layout
+    def __init__(
+        self, instructions: InstructionSet, layout: StateLayout, decays: int, floor: float | None, tiled: bool
+    ) -> None:
+        self.layout, self.decay_count, self.floor, self.tiled = layout, decays, floor, tiled
         self.builder = builder = Builder()
         tokens, heads = size("tokens"), self.layout.value_heads
         self.mixed = builder.tensor("mixed", (tokens, self.layout.channels), "float32")
         self.strengths = builder.tensor("strengths", (tokens, heads), "float32")
-        self.decays = builder.tensor("decays", (tokens, rule.decays), "float32")
-        self.log_rates = builder.tensor("log_rates", (packed_size((heads,), F32),), "uint8")
-        self.decay_bias = builder.tensor("decay_bias", (packed_size((rule.decays,), F32),), "uint8")
+        self.decays = builder.tensor("decays", (tokens, decays), "float32")
+        self.log_rates = builder.vector("log_rates", heads)
+        self.decay_bias = builder.vector("decay_bias", decays)
         self.slots = Slots(builder, self.layout)
         self.outputs = builder.tensor("outputs", (tokens, heads * self.layout.value_size), "float32")
         self.padded_keys = round_up(self.layout.key_size, LANES)
@@ -124,11 +117,11 @@ class _Generator:
         """Work out what a token multiplies each row by."""
         builder, layout, key_size = self.builder, self.layout, self.layout.key_size
         served = layout.value_heads // layout.key_heads
-        key_head = remainder(self.head, layout.key_heads) if self.rule.tiled else quotient(self.head, served)
+        key_head = remainder(self.head, layout.key_heads) if self.tiled else quotient(self.head, served)
         queries = builder.pin(self.mixed + 4 * (token * layout.channels + key_head * key_size))
         keys = queries + 4 * layout.key_heads * key_size
         query_scale, key_scale = self.inverse_length(queries, key_size**-0.5), self.inverse_length(keys, 1.0)
-        by_row = self.rule.decays > layout.value_heads
+        by_row = self.decay_count > layout.value_heads
         rate = exp(builder, (self.log_rates + 4 * self.head).load("float32"))
         decay = None if by_row else splat(self.decay(token, rate, self.head, 1, 1))
         for row, count in builder.chunks(key_size, LANES):
@@ -151,12 +144,12 @@ class _Generator:
         return builder.let(fma(total, 0.0, divide(scale, square_root(total + like(1e-6, total)))))
 
     def decay(self, token: Expr, rate: Expr, first: Expr, count: int, lanes: int) -> Expr:
-        builder, sources = self.builder, (self.decays + 4 * token * self.rule.decays, self.decay_bias)
+        builder, sources = self.builder, (self.decays + 4 * token * self.decay_count, self.decay_bias)
         inputs, bias = (load_padded(source + 4 * first, count, lanes=lanes) for source in sources)
-        if self.rule.floor is None:
+        if self.floor is None:
             exponent = builder.let(multiply(softplus(builder, inputs + bias), negate(rate)))
         else:
-            exponent = builder.let(multiply(sigmoid(builder, multiply(inputs + bias, rate)), self.rule.floor))
+            exponent = builder.let(multiply(sigmoid(builder, multiply(inputs + bias, rate)), self.floor))
         return builder.let(select(exponent < like(FORGOTTEN, exponent), like(0.0, exponent), exp(builder, exponent)))
 
     def update(self, strips: Pointer, column: Expr, width: int, token: Expr, at: Expr) -> None:

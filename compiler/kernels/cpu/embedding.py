@@ -3,13 +3,14 @@
 from precast.compiler.formats import GROUP, STEPS, TILE_ROWS, Packing
 from precast.compiler.kernels.builder import Builder, Pointer, PrimFunc, quotient, remainder, size
 from precast.compiler.kernels.cpu.instructions import InstructionSet
-from precast.compiler.kernels.cpu.panels import FloatPanel, IntegerPanel
-from precast.compiler.kernels.cpu.vectors import LANES, bits_as, convert, fma, multiply, vector
+from precast.compiler.kernels.cpu.primitives import LANES, bits_as, convert, fma, multiply, vector
+from precast.compiler.kernels.cpu.weights import FloatPanel, IntegerPanel
 
 _ONE_ROW = InstructionSet(lanes=1, tile_vectors=1)
 
 
-def embed(packing: Packing) -> PrimFunc:
+def embed(packings: tuple[Packing]) -> PrimFunc:
+    (packing,) = packings
     builder, tokens = Builder(), size("tokens")
     ids = builder.tensor("ids", (tokens,), "int32")
     table = builder.tensor("table", (packing.size,), "uint8")

@@ -1,9 +1,7 @@
-"""What an encoder spends its time on beside matmuls: attention with no cache, layer norm and GELU."""
+"""Attention with no cache, as an encoder has it."""
 
 import math
-from collections.abc import Callable, Sequence
-
-from tvm import tirx
+from collections.abc import Sequence
 
 from precast.compiler.kernels.builder import (
     Builder,
@@ -18,22 +16,15 @@ from precast.compiler.kernels.builder import (
 )
 from precast.compiler.kernels.cpu.functions import exp
 from precast.compiler.kernels.cpu.instructions import InstructionSet
-from precast.compiler.kernels.cpu.vectors import (
+from precast.compiler.kernels.cpu.primitives import (
     FLOATS,
     LANES,
     constant,
     divide,
-    first_lanes,
     fma,
-    fold,
-    like,
-    load_padded,
     maximum,
     multiply,
-    negate,
-    shuffle,
     splat,
-    square_root,
 )
 
 VECTOR_BYTES = 4 * LANES
@@ -41,71 +32,10 @@ VECTOR_BYTES = 4 * LANES
 BiasShape = tuple[bool, bool, bool]
 """Whether a term of the scores differs between heads, between queries and between keys."""
 
-# Abramowitz and Stegun, 7.1.26: erfc(z) within 1.5e-7, as exp(-z * z) times a polynomial of 1 / (1 + rate * z).
-_ERFC_RATE = 0.3275911
-_ERFC_TERMS = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
 
-
-def _write_row(builder: Builder, row: Pointer, width: int, values: Callable[[Expr, int], Expr]) -> None:
-    for start, count in builder.chunks(width, LANES):
-        (row + 4 * start).store(first_lanes(builder.let(values(start, count)), count))
-
-
-def gelu(width: int) -> PrimFunc:
-    """max(x, 0) - |x| * erfc(|x| / sqrt(2)) / 2, which loses no digits where x is negative."""
-    builder, tokens = Builder(), size("tokens")
-    inputs, outputs = (builder.tensor(name, (tokens, width), "float32") for name in ("inputs", "outputs"))
-    with builder.parallel_rows(tokens, 4) as token:
-
-        def values(start: Expr, count: int) -> Expr:
-            x = load_padded(inputs + 4 * (token * width + start), count)
-            magnitude = builder.let(maximum(negate(x), x))
-            ratio = builder.let(divide(1.0, fma(magnitude, _ERFC_RATE / math.sqrt(2), 1.0)))
-            series = like(-_ERFC_TERMS[-1] / 2, x)
-            for term in reversed(_ERFC_TERMS[:-1]):
-                series = fma(series, ratio, -term / 2)
-            tail = multiply(multiply(series, ratio), exp(builder, multiply(multiply(x, -0.5), x)))
-            return fma(magnitude, tail, maximum(0.0, x))
-
-        _write_row(builder, outputs + 4 * width * token, width, values)
-    return builder.finish()
-
-
-def layer_norm(width: int, epsilon: float) -> PrimFunc:
-    """Sums are taken in 16 lanes, 16 columns at a time, and the lanes are then folded."""
-    builder, tokens = Builder(), size("tokens")
-    inputs = builder.tensor("inputs", (tokens, width), "float32")
-    weights, biases = (builder.tensor(name, (width,), "float32") for name in ("weights", "biases"))
-    outputs = builder.tensor("outputs", (tokens, width), "float32")
-    with builder.parallel_rows(tokens, 16) as token:
-        row, total, squares = inputs + 4 * width * token, builder.register(constant(0)), builder.register(constant(0))
-        for start, count in builder.chunks(width, LANES):
-            total.value += load_padded(row + 4 * start, count)
-        mean = builder.let(splat(divide(fold(builder, total.value, tirx.Add), width)))
-
-        def centred(start: Expr, count: int) -> Expr:
-            values = builder.let(load_padded(row + 4 * start, count) - mean)
-            return builder.let(shuffle([values, constant(0)], [*range(count), *range(LANES + count, 2 * LANES)]))
-
-        for start, count in builder.chunks(width, LANES):
-            values = centred(start, count)
-            squares.value = fma(values, values, squares.value)
-        variance = builder.let(divide(fold(builder, squares.value, tirx.Add), width))
-        # Zero times the variance turns an overflow into NaN, where dividing by it would give silent zeros.
-        scale = builder.let(fma(variance, 0.0, divide(1.0, square_root(variance + like(epsilon, variance)))))
-
-        def normalized(start: Expr, count: int) -> Expr:
-            weight, bias = (load_padded(source + 4 * start, count) for source in (weights, biases))
-            return fma(multiply(centred(start, count), scale), weight, bias)
-
-        _write_row(builder, outputs + 4 * width * token, width, normalized)
-    return builder.finish()
-
-
-def attention(
+def cacheless_attention(
     instructions: InstructionSet, heads: int, head_size: int, context: int, scale: float, biases: Sequence[BiasShape]
 ) -> PrimFunc:
-    """softmax(scale * queries @ keys.T + biases) @ values, for at most `context` tokens that all see each other."""
     return _Attention(instructions, heads, head_size, biases).generate(context, scale)
 
 

@@ -4,11 +4,14 @@ Each choice of a token has a slot of its own in the token's row, and a product i
 does not depend on the other tokens of its expert. The slots are mixed in order, the likeliest expert first.
 """
 
+from collections.abc import Sequence
+
+from precast.compiler.formats import Packing
 from precast.compiler.kernels.builder import Builder, Expr, Pointer, PrimFunc, index, quotient, remainder, size, smaller
 from precast.compiler.kernels.cpu import activations, functions
 from precast.compiler.kernels.cpu.instructions import InstructionSet
 from precast.compiler.kernels.cpu.linear import BLOCK_TOKENS, Tiles
-from precast.compiler.kernels.cpu.vectors import (
+from precast.compiler.kernels.cpu.primitives import (
     FLOATS,
     LANES,
     constant,
@@ -16,8 +19,8 @@ from precast.compiler.kernels.cpu.vectors import (
     fma,
     vector,
 )
-from precast.compiler.kernels.layouts import Experts, Plan
-from precast.models.ops import plan_width, slot_width
+from precast.compiler.kernels.layouts import Plan
+from precast.models.ops import Experts, plan_width, slot_width
 
 
 def plan_experts(experts: int, chosen: int) -> PrimFunc:
@@ -52,19 +55,19 @@ def plan_experts(experts: int, chosen: int) -> PrimFunc:
     return builder.finish()
 
 
-def experts(instructions: InstructionSet, shape: Experts) -> PrimFunc:
+def experts(instructions: InstructionSet, packings: Sequence[Packing], op: Experts) -> PrimFunc:
     """A task is one panel of one expert, and one run of the choices that fell on it."""
-    builder, tokens, packing = Builder(), size("tokens"), shape.matrix
+    builder, tokens, packing = Builder(), size("tokens"), packings[0]
     if packing.quantized:
-        input_bytes = activations.row_bytes(shape.input_slot)
-        inputs = builder.tensor("inputs", (tokens, activations.row_bytes(shape.input_width)), "uint8")
+        input_bytes = activations.row_bytes(op.input_slot)
+        inputs = builder.tensor("inputs", (tokens, activations.row_bytes(op.input_width)), "uint8")
     else:
-        input_bytes = 4 * shape.input_slot
-        inputs = builder.tensor("inputs", (tokens, shape.input_width), "float32")
-    plan = Plan(builder.tensor("plan", (tokens, plan_width(shape.chosen)), "int32"), tokens * shape.chosen)
-    matrices = [builder.tensor("weights", (shape.count * packing.size,), "uint8") for _ in range(1 + shape.gated)]
+        input_bytes = 4 * op.input_slot
+        inputs = builder.tensor("inputs", (tokens, op.input_width), "float32")
+    plan = Plan(builder.tensor("plan", (tokens, plan_width(op.chosen)), "int32"), tokens * op.chosen)
+    matrices = [builder.tensor("weights", (op.count * packing.size,), "uint8") for _ in packings]
     width = slot_width(packing.rows)
-    outputs = builder.tensor("outputs", (tokens, shape.chosen * width), "float32")
+    outputs = builder.tensor("outputs", (tokens, op.chosen * width), "float32")
 
     tiles = Tiles(builder, instructions, packing)
     panels = width // tiles.panel_rows
@@ -73,14 +76,14 @@ def experts(instructions: InstructionSet, shape: Experts) -> PrimFunc:
         order, count = builder.pin(plan.order + 4 * plan.run_starts.integer(run)), plan.run_lengths.integer(run)
 
         def row(at: Expr) -> Pointer:
-            return inputs.at(quotient(order.integer(at), shape.chosen if shape.shared_input else 1) * input_bytes)
+            return inputs.at(quotient(order.integer(at), op.chosen if op.shared_input else 1) * input_bytes)
 
         expert = builder.let(plan.run_experts.integer(run) * packing.size)
         sums = tiles.multiply(len(matrices), lambda at: builder.choose(at, matrices) + expert, number, row, count)
-        # Rows that pad a matrix are zeros, so they fill the rest of a slot with zeros.
+        # Rows that pad a matrix are zeros, so the rest of a slot is zeros, or what the epilogue makes of them.
         with builder.loop(count) as at:
             values = [(layer + 4 * tiles.panel_rows * at).load(vector("float32", tiles.panel_rows)) for layer in sums]
-            result = functions.GATES[shape.gate](builder, *values) if shape.gated else values[0]
+            result = functions.evaluate(builder, op.epilogue.formula, values) if op.epilogue else values[0]
             (outputs + 4 * (order.integer(at) * width + number * tiles.panel_rows)).store(result)
     return builder.finish()
 

@@ -1,13 +1,14 @@
 """Elementary functions as polynomials of our own, because those of a C library differ between machines."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from tvm import tirx
 
 from precast.compiler.kernels.builder import Builder, Expr
-from precast.compiler.kernels.cpu.vectors import (
+from precast.compiler.kernels.cpu.primitives import (
     ROUNDER,
     bits_as,
     convert,
@@ -20,6 +21,8 @@ from precast.compiler.kernels.cpu.vectors import (
     negate,
     select,
 )
+from precast.models.ops import formulas
+from precast.models.ops.formulas import Formula
 
 _MANTISSA_BITS = 23
 _BITS_OF_ONE = 0x3F800000
@@ -88,27 +91,25 @@ def softplus(builder: Builder, x: Expr) -> Expr:
     return builder.let(fma(series, ratio, maximum(0.0, x)))
 
 
+def evaluate(builder: Builder, formula: Formula, operands: Sequence[Expr]) -> Expr:
+    """The operands have the same number of lanes."""
+    primitives: dict[formulas.Primitive, Callable[..., Expr]] = {
+        "add": tirx.Add,
+        "subtract": tirx.Sub,
+        "multiply": multiply,
+        "divide": divide,
+        "fma": fma,
+        "negate": negate,
+        "exp": partial(exp, builder),
+        "at_most": lambda x, limit: minimum(limit, x),
+        "at_least": lambda x, limit: maximum(limit, x),
+    }
+    return formula.evaluate(operands, lambda number: like(number, operands[0]), primitives, builder.let)
+
+
 def sigmoid(builder: Builder, x: Expr) -> Expr:
-    return builder.let(divide(1.0, exp(builder, negate(x)) + like(1.0, x)))
+    return evaluate(builder, formulas.sigmoid(formulas.operand(0)), [x])
 
 
 def silu(builder: Builder, x: Expr) -> Expr:
-    return divide(x, exp(builder, negate(x)) + like(1.0, x))
-
-
-def swiglu(builder: Builder, gate: Expr, up: Expr) -> Expr:
-    return multiply(silu(builder, gate), up)
-
-
-def clamped_swiglu(builder: Builder, gate: Expr, up: Expr, limit: float) -> Expr:
-    return multiply(minimum(limit, builder.let(silu(builder, gate))), minimum(limit, builder.let(maximum(-limit, up))))
-
-
-def geglu(builder: Builder, gate: Expr, up: Expr) -> Expr:
-    """GELU by its tanh form, in which (1 + tanh(y)) / 2 is the logistic function of 2y."""
-    slope = -2 * math.sqrt(2 / math.pi)
-    exponent = multiply(fma(multiply(gate, gate), 0.044715 * slope, slope), gate)
-    return multiply(divide(gate, exp(builder, exponent) + like(1.0, gate)), up)
-
-
-GATES = {"swiglu": swiglu, "geglu": geglu}
+    return evaluate(builder, formulas.silu(formulas.operand(0)), [x])

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from precast.compiler.kernels.builder import Builder, Expr, Pointer, intrinsic
 from precast.compiler.kernels.cpu import activations
-from precast.compiler.kernels.cpu.vectors import bits_as, constant, convert, like, shuffle, splat, vector
+from precast.compiler.kernels.cpu.primitives import bits_as, constant, convert, like, shuffle, splat, vector
 
 Codes = Callable[[Expr, int, int], Expr]
 """Given a pair of steps, one of the two, and a vector of the tile, return int32 lanes of 4 codes of a row each."""

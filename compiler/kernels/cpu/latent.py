@@ -25,8 +25,8 @@ from precast.compiler.kernels.builder import (
 from precast.compiler.kernels.cpu.attention import BLOCK, Source, Task
 from precast.compiler.kernels.cpu.instructions import InstructionSet
 from precast.compiler.kernels.cpu.pages import KEYS, Pool
+from precast.compiler.kernels.cpu.primitives import FLOATS, LANES, transpose
 from precast.compiler.kernels.cpu.runs import Runs
-from precast.compiler.kernels.cpu.vectors import FLOATS, LANES, transpose
 from precast.compiler.kernels.layouts import PAGE_TOKENS, PageLayout
 
 TASK_ROWS = 48

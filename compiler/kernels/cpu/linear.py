@@ -1,16 +1,15 @@
-"""Activations [tokens, columns] times packed weights, with a bias, a residual or a gate applied on the way out.
+"""Activations [tokens, columns] times packed weights, with a bias and an epilogue applied on the way out.
 
-A task is one panel of weight rows and one block of tokens, so no sum is ever split. `panels.py` gives
+A task is one panel of weight rows and one block of tokens, so no sum is ever split. `weights.py` gives
 the order of summation, which no tile shape changes.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 
 from tvm import tirx
 
-from precast.compiler.formats import F32, TILE_ROWS, Packing, packed_size, round_up
+from precast.compiler.formats import TILE_ROWS, Packing, round_up
 from precast.compiler.kernels.builder import (
     Builder,
     Expr,
@@ -25,10 +24,12 @@ from precast.compiler.kernels.builder import (
     smaller,
 )
 from precast.compiler.kernels.cpu import activations
-from precast.compiler.kernels.cpu.functions import GATES
+from precast.compiler.kernels.cpu.functions import evaluate
 from precast.compiler.kernels.cpu.instructions import InstructionSet
-from precast.compiler.kernels.cpu.panels import Accumulate, Panel, Prefetch, open_panel, zero_totals
-from precast.compiler.kernels.cpu.vectors import first_lanes, load_padded, vector
+from precast.compiler.kernels.cpu.primitives import first_lanes, load_padded, vector
+from precast.compiler.kernels.cpu.weights import Accumulate, Panel, Prefetch, open_panel, zero_totals
+from precast.compiler.kernels.layouts import LinearTensors
+from precast.models.ops import Linear
 
 BLOCK_TOKENS = 128
 """Tokens that share one reading of a panel. More would push their activations out of the L2 cache."""
@@ -39,23 +40,8 @@ Rows = Callable[[Expr], Pointer]
 """Finds a row of activations by its number."""
 
 
-@dataclass(frozen=True)
-class Linear:
-    """Matrices of one format and input width.
-
-    The kernel takes the activations, each matrix followed by its bias, then the residual. It writes an output
-    for each matrix, or if `gated` the one output `gate(first, second)`.
-    """
-
-    matrices: tuple[Packing, ...]
-    bias: bool = False
-    residual: bool = False
-    gated: bool = False
-    gate: str = "swiglu"
-
-
-def linear(instructions: InstructionSet, shape: Linear) -> PrimFunc:
-    return _Generator(instructions, shape).generate()
+def linear(instructions: InstructionSet, packings: Sequence[Packing], op: Linear) -> PrimFunc:
+    return _Generator(instructions, packings, op).generate()
 
 
 class Tiles:
@@ -116,8 +102,8 @@ class Tiles:
 
 
 class _Generator:
-    def __init__(self, instructions: InstructionSet, shape: Linear) -> None:
-        self.shape, self.packing = shape, shape.matrices[0]
+    def __init__(self, instructions: InstructionSet, packings: Sequence[Packing], op: Linear) -> None:
+        self.epilogue, self.packing = op.epilogue, packings[0]
         self.builder = builder = Builder()
         self.tiles = Tiles(builder, instructions, self.packing)
         self.panel_rows, self.block_tokens = self.tiles.panel_rows, self.tiles.block_tokens
@@ -129,18 +115,11 @@ class _Generator:
         else:
             self.input_bytes = 4 * columns
             self.inputs = builder.tensor("inputs", (tokens, columns), "float32")
-        self.weights, self.biases = [], []
-        for matrix in shape.matrices:
-            self.weights.append(builder.tensor("weights", (matrix.size,), "uint8"))
-            if shape.bias:
-                self.biases.append(builder.tensor("bias", (packed_size((matrix.rows,), F32),), "uint8"))
-        self.widths = [matrix.rows for matrix in (shape.matrices[:1] if shape.gated else shape.matrices)]
-        self.residual = builder.tensor("residual", (tokens, self.widths[0]), "float32") if shape.residual else None
-        self.outputs = [builder.tensor("outputs", (tokens, width), "float32") for width in self.widths]
+        self.tensors = LinearTensors(builder, tokens, packings, op)
 
     def generate(self) -> PrimFunc:
-        builder, shape = self.builder, self.shape
-        *firsts, panels = accumulate((-(-width // self.panel_rows) for width in self.widths), initial=0)
+        builder, tensors = self.builder, self.tensors
+        *firsts, panels = accumulate((-(-width // self.panel_rows) for width in tensors.widths), initial=0)
         with builder.parallel(pieces(self.tokens, self.block_tokens) * panels) as task:
             first_token = builder.let(quotient(task, panels) * self.block_tokens)
             count = builder.let(smaller(self.tokens - first_token, self.block_tokens))
@@ -150,8 +129,8 @@ class _Generator:
 
             inputs = self.inputs + first_token * self.input_bytes
             sums = self.tiles.multiply(
-                1 + shape.gated,
-                lambda layer: builder.choose(output + layer, self.weights),
+                tensors.layers,
+                lambda layer: builder.choose(output + layer, tensors.weights),
                 number,
                 lambda row: inputs + row * self.input_bytes,
                 count,
@@ -160,20 +139,19 @@ class _Generator:
         return builder.finish()
 
     def write(self, sums: Sequence[Pointer], output: Expr, number: Expr, first_token: Expr, count: Expr) -> None:
-        builder, rows = self.builder, self.panel_rows
-        width, column = builder.let(choose(output, self.widths)), builder.let(number * rows)
-        destination, floats = builder.choose(output, self.outputs), vector("float32", rows)
+        builder, tensors, rows = self.builder, self.tensors, self.panel_rows
+        width, column = builder.let(choose(output, tensors.widths)), builder.let(number * rows)
+        destination, floats = builder.choose(output, tensors.outputs), vector("float32", rows)
         biases = [
-            (builder.choose(output + layer, self.biases) + 4 * column).load(floats)
-            for layer in range(len(sums) if self.biases else 0)
+            (builder.choose(output + layer, tensors.biases) + 4 * column).load(floats)
+            for layer in range(len(sums) if tensors.biases else 0)
         ]
-        for valid in sorted({rows} | {(width - 1) % rows + 1 for width in self.widths}):
+        for valid in sorted({rows} | {(width - 1) % rows + 1 for width in tensors.widths}):
             with builder.when(tirx.EQ(smaller(width - column, rows), index(valid))), builder.loop(count) as token:
                 values = [(layer + 4 * rows * token).load(floats) for layer in sums]
                 if biases:
                     values = [builder.let(value + bias) for value, bias in zip(values, biases, strict=True)]
-                result = GATES[self.shape.gate](builder, *values) if self.shape.gated else values[0]
-                offset = builder.let(4 * ((first_token + token) * width + column))
-                if self.residual is not None:
-                    result = load_padded(self.residual + offset, valid, lanes=rows) + result
-                (destination + offset).store(first_lanes(builder.let(result), valid))
+                row = builder.let(first_token + token)
+                values += [load_padded(each(row) + 4 * column, valid, lanes=rows) for each in tensors.operands]
+                result = evaluate(builder, self.epilogue.formula, values) if self.epilogue else values[0]
+                (destination + 4 * (row * width + column)).store(first_lanes(builder.let(result), valid))

@@ -6,7 +6,7 @@ from tvm import tirx
 
 from precast.compiler.kernels.builder import Builder, Expr, PrimFunc, index, quotient, size, smaller
 from precast.compiler.kernels.cpu import functions
-from precast.compiler.kernels.cpu.vectors import (
+from precast.compiler.kernels.cpu.primitives import (
     FLOATS,
     LANES,
     constant,

@@ -1,12 +1,12 @@
-"""Reading and writing the paged cache, whose layout is in `page_layout.py`."""
+"""Reading and writing the paged cache, whose layout is in `PageLayout`."""
 
 from dataclasses import dataclass
 
 from precast.compiler.formats import GROUP
 from precast.compiler.kernels.builder import Builder, Expr, Pointer, PrimFunc, quotient, remainder, size
 from precast.compiler.kernels.cpu.activations import quantize_group
+from precast.compiler.kernels.cpu.primitives import LANES, convert, load_floats, load_padded, multiply, narrow, shuffle
 from precast.compiler.kernels.cpu.rope import rotate_head, write_rotation
-from precast.compiler.kernels.cpu.vectors import LANES, convert, load_floats, load_padded, multiply, narrow, shuffle
 from precast.compiler.kernels.layouts import PAGE_TOKENS, PageLayout
 
 KEYS, VALUES = 0, 1

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from precast.compiler.formats import GROUP, LINE, STEPS, TILE_ROWS
 from precast.compiler.kernels.builder import Builder, Expr, Pointer, PrimFunc, size
-from precast.compiler.kernels.cpu.vectors import (
+from precast.compiler.kernels.cpu.primitives import (
     FLOATS,
     LANES,
     ROUNDER,

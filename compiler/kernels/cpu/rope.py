@@ -2,7 +2,16 @@
 
 from precast.compiler.kernels.builder import Builder, Expr, Pointer, PrimFunc, size
 from precast.compiler.kernels.cpu.functions import cos_and_sin
-from precast.compiler.kernels.cpu.vectors import LANES, convert, first_lanes, fma, load_padded, multiply, negate, vector
+from precast.compiler.kernels.cpu.primitives import (
+    LANES,
+    convert,
+    first_lanes,
+    fma,
+    load_padded,
+    multiply,
+    negate,
+    vector,
+)
 
 
 def write_rotation(
@@ -36,7 +45,7 @@ def rotations(head_size: int, magnitude: float = 1.0) -> PrimFunc:
     return builder.finish()
 
 
-def rope(heads: int, head_size: int, turning: int | None = None) -> PrimFunc:
+def apply_rope(heads: int, head_size: int, turning: int | None = None) -> PrimFunc:
     """Rotate the first `turning` dimensions of each head, and copy any others."""
     builder, tokens, turning = Builder(), size("tokens"), turning or head_size
     inputs = builder.tensor("inputs", (tokens, heads * head_size), "float32")

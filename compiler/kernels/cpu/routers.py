@@ -8,10 +8,10 @@ import math
 
 from tvm import tirx
 
-from precast.compiler.formats import F32, packed_size, round_up
+from precast.compiler.formats import round_up
 from precast.compiler.kernels.builder import Builder, Expr, PrimFunc, index, size
 from precast.compiler.kernels.cpu import functions
-from precast.compiler.kernels.cpu.vectors import (
+from precast.compiler.kernels.cpu.primitives import (
     LANES,
     bits_as,
     constant,
@@ -123,7 +123,7 @@ def route(experts: int, chosen: int, renormalize: bool) -> PrimFunc:
 def route_in_groups(experts: int, chosen: int, renormalize: bool, groups: int, kept: int, scale: float) -> PrimFunc:
     builder, tokens = Builder(), size("tokens")
     inputs = builder.tensor("logits", (tokens, experts), "float32")
-    bias = builder.tensor("bias", (packed_size((experts,), F32),), "uint8")
+    bias = builder.vector("bias", experts)
     choices = builder.tensor("choices", (tokens, chosen), "int32")
     shares = builder.tensor("shares", (tokens, chosen), "float32")
     with builder.parallel_rows(tokens) as token:

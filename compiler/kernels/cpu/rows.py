@@ -1,21 +1,17 @@
-"""Kernels that treat each token's row alone: norms, gates, quantization and selection.
+"""Kernels that treat each token's row alone: norms, elementwise formulas, quantization and selection.
 
 A row's sum of squares is taken in 16 lanes, 16 columns at a time, and the lanes are then folded.
 """
 
+import math
 from collections.abc import Callable
-from functools import partial
 
 from tvm import tirx
 
-from precast.compiler.formats import (
-    F32,
-    packed_size,
-)
-from precast.compiler.kernels.builder import Builder, Expr, Pointer, PrimFunc, size
+from precast.compiler.kernels.builder import Builder, Expr, Pointer, PrimFunc, quotient, size
 from precast.compiler.kernels.cpu import activations, functions
 from precast.compiler.kernels.cpu.activations import Reader
-from precast.compiler.kernels.cpu.vectors import (
+from precast.compiler.kernels.cpu.primitives import (
     FLOATS,
     LANES,
     constant,
@@ -26,13 +22,21 @@ from precast.compiler.kernels.cpu.vectors import (
     like,
     load_padded,
     multiply,
+    shuffle,
+    splat,
     square_root,
     vector,
 )
+from precast.models.ops import Elementwise
 
 
 def _reader(row: Pointer) -> Reader:
     return lambda start, count: load_padded(row + 4 * start, count)
+
+
+def _write_floats(row: Pointer, width: int, read: Reader) -> None:
+    for start, count in row.builder.chunks(width, LANES):
+        (row + 4 * start).store(first_lanes(row.builder.let(read(start, count)), count))
 
 
 def _write_rows(builder: Builder, tokens: Expr, width: int, quantized: bool, row: Callable[[Expr], Reader]) -> PrimFunc:
@@ -44,8 +48,7 @@ def _write_rows(builder: Builder, tokens: Expr, width: int, quantized: bool, row
         if quantized:
             activations.write_quantized(builder, read, width, destination)
         else:
-            for start, count in builder.chunks(width, LANES):
-                (destination + 4 * start).store(first_lanes(builder.let(read(start, count)), count))
+            _write_floats(destination, width, read)
     return builder.finish()
 
 
@@ -58,7 +61,7 @@ def quantize(width: int) -> PrimFunc:
 def rms_norm(width: int, epsilon: float, quantized: bool) -> PrimFunc:
     builder, tokens = Builder(), size("tokens")
     inputs = builder.tensor("inputs", (tokens, width), "float32")
-    weights = builder.tensor("weights", (packed_size((width,), F32),), "uint8")
+    weights = builder.vector("weights", width)
     return _write_rows(
         builder, tokens, width, quantized, lambda token: _normed(inputs + 4 * width * token, weights, width, epsilon)
     )
@@ -67,79 +70,70 @@ def rms_norm(width: int, epsilon: float, quantized: bool) -> PrimFunc:
 def head_norm(width: int, head_size: int, epsilon: float) -> PrimFunc:
     builder, tokens = Builder(), size("tokens")
     inputs = builder.tensor("inputs", (tokens, width), "float32")
-    weights = builder.tensor("weights", (packed_size((head_size,), F32),), "uint8")
+    weights = builder.vector("weights", head_size)
     outputs = builder.tensor("outputs", (tokens, width), "float32")
     with builder.parallel_rows(tokens) as token, builder.loop(width // head_size) as head:
         offset = builder.let(4 * (token * width + head * head_size))
-        read = _normed(inputs + offset, weights, head_size, epsilon)
-        for start, count in builder.chunks(head_size, LANES):
-            (outputs + offset + 4 * start).store(first_lanes(read(start, count), count))
+        _write_floats(outputs + offset, head_size, _normed(inputs + offset, weights, head_size, epsilon))
     return builder.finish()
 
 
+def layer_norm(width: int, epsilon: float) -> PrimFunc:
+    builder, tokens = Builder(), size("tokens")
+    inputs = builder.tensor("inputs", (tokens, width), "float32")
+    weights, biases = builder.vector("weights", width), builder.vector("biases", width)
+
+    def row(token: Expr) -> Reader:
+        read, total = _reader(inputs + 4 * width * token), builder.register(constant(0))
+        for start, count in builder.chunks(width, LANES):
+            total.value += read(start, count)
+        mean = builder.let(splat(divide(fold(builder, total.value, tirx.Add), width)))
+
+        def centred(start: Expr, count: int) -> Expr:
+            values = builder.let(read(start, count) - mean)
+            return builder.let(shuffle([values, constant(0)], [*range(count), *range(LANES + count, 2 * LANES)]))
+
+        unit = _over_root_mean_square(builder, centred, width, epsilon)
+        return lambda start, count: fma(
+            unit(start, count), *((each + 4 * start).load(FLOATS) for each in (weights, biases))
+        )
+
+    return _write_rows(builder, tokens, width, False, row)
+
+
 def _normed(source: Pointer, weights: Pointer, width: int, epsilon: float) -> Reader:
-    builder = source.builder
-    read, squares = _reader(source), builder.register(constant(0))
+    unit = _over_root_mean_square(source.builder, _reader(source), width, epsilon)
+    return lambda start, count: source.builder.let(multiply(unit(start, count), (weights + 4 * start).load(FLOATS)))
+
+
+def _over_root_mean_square(builder: Builder, read: Reader, width: int, epsilon: float) -> Reader:
+    squares = builder.register(constant(0))
     for start, count in builder.chunks(width, LANES):
         values = read(start, count)
         squares.value = fma(values, values, squares.value)
     mean = builder.let(divide(fold(builder, squares.value, tirx.Add), width))
     # Zero times the mean turns an overflow into NaN, where dividing by it would give silent zeros.
     scale = builder.let(fma(mean, 0.0, divide(1.0, square_root(mean + like(epsilon, mean)))))
-    return lambda start, count: builder.let(
-        multiply(multiply(read(start, count), scale), (weights + 4 * start).load(FLOATS))
-    )
+    return lambda start, count: multiply(read(start, count), scale)
 
 
-def scale(width: int, factor: float) -> PrimFunc:
-    builder, tokens = Builder(), size("tokens")
-    inputs = builder.tensor("inputs", (tokens, width), "float32")
+def elementwise(op: Elementwise) -> PrimFunc:
+    """A row is cut into runs, within which each narrow operand has one value."""
+    builder, tokens, width = Builder(), size("tokens"), op.width
+    inputs = [builder.operand(tokens, operand) for operand in op.operands]
+    outputs = builder.tensor("outputs", (tokens, width), "float32")
+    spans = [width // operand.width for operand in op.operands]
+    run = math.gcd(width, *(span for span in spans if span > 1))
+    with builder.parallel_rows(tokens) as token, builder.loop(width // run) as number:
+        first = builder.let(number * run)
+        rows = [builder.pin(row(token) + 4 * quotient(first, span)) for row, span in zip(inputs, spans, strict=True)]
+        shared = {at: builder.let(splat(rows[at].load("float32"))) for at, span in enumerate(spans) if span > 1}
 
-    def row(token: Expr) -> Reader:
-        return lambda *where: multiply(_reader(inputs + 4 * width * token)(*where), factor)
+        def read(start: Expr, count: int) -> Expr:
+            values = [shared[at] if at in shared else _reader(row)(start, count) for at, row in enumerate(rows)]
+            return functions.evaluate(builder, op.formula, values)
 
-    return _write_rows(builder, tokens, width, False, row)
-
-
-def _pairwise(width: int, combine: Callable[[Builder, Expr, Expr], Expr]) -> PrimFunc:
-    builder, tokens = Builder(), size("tokens")
-    inputs = [builder.tensor(name, (tokens, width), "float32") for name in ("first", "second")]
-
-    def row(token: Expr) -> Reader:
-        first, second = (_reader(tensor + 4 * width * token) for tensor in inputs)
-        return lambda *where: combine(builder, first(*where), second(*where))
-
-    return _write_rows(builder, tokens, width, False, row)
-
-
-def add(width: int) -> PrimFunc:
-    return _pairwise(width, lambda _, first, second: first + second)
-
-
-def swiglu(width: int) -> PrimFunc:
-    return _pairwise(width, functions.swiglu)
-
-
-def geglu(width: int) -> PrimFunc:
-    return _pairwise(width, functions.geglu)
-
-
-def clamped_swiglu(width: int, limit: float) -> PrimFunc:
-    return _pairwise(width, partial(functions.clamped_swiglu, limit=limit))
-
-
-def sigmoid_gate(gate_count: int, width: int) -> PrimFunc:
-    if gate_count == width:
-        return _pairwise(width, lambda builder, gates, values: multiply(values, functions.sigmoid(builder, gates)))
-    builder, tokens, run = Builder(), size("tokens"), width // gate_count
-    gates = builder.tensor("gates", (tokens, gate_count), "float32")
-    values, outputs = (builder.tensor(name, (tokens, width), "float32") for name in ("values", "outputs"))
-    with builder.parallel_rows(tokens) as token, builder.loop(gate_count) as number:
-        at = builder.let(token * gate_count + number)
-        gate = functions.sigmoid(builder, (gates + 4 * at).load("float32"))
-        for start, count in builder.chunks(run, LANES):
-            offset = builder.let(4 * (at * run + start))
-            (outputs + offset).store(multiply((values + offset).load(vector("float32", count)), gate))
+        _write_floats(outputs + 4 * (token * width + first), run, read)
     return builder.finish()
 
 

@@ -1,4 +1,4 @@
-"""The slots of recurrent state, whose layout is in `state_layout.py`, and the short convolution.
+"""The slots of recurrent state, whose layout is in `StateLayout`, and the short convolution.
 
 A convolution's sum starts with the oldest input times its tap, and takes in the others by `fma`, in order.
 """
@@ -9,7 +9,6 @@ from itertools import accumulate
 
 from tvm import tirx
 
-from precast.compiler.formats import F32, packed_size
 from precast.compiler.kernels.builder import (
     Builder,
     Expr,
@@ -23,7 +22,7 @@ from precast.compiler.kernels.builder import (
     smaller,
 )
 from precast.compiler.kernels.cpu.functions import silu
-from precast.compiler.kernels.cpu.vectors import LANES, constant, fma, multiply, vector
+from precast.compiler.kernels.cpu.primitives import LANES, constant, fma, multiply, vector
 from precast.compiler.kernels.layouts import StateLayout
 
 TASK_CHANNELS = 1024
@@ -73,7 +72,7 @@ def convolve(layout: StateLayout, widths: tuple[int, ...]) -> PrimFunc:
     inputs, taps = [], []
     for width in widths:
         inputs.append(builder.tensor("inputs", (tokens, width), "float32"))
-        taps.append(builder.tensor("taps", (packed_size((layout.taps * width,), F32),), "uint8"))
+        taps.append(builder.vector("taps", layout.taps * width))
     slots = Slots(builder, layout)
     outputs = builder.tensor("outputs", (tokens, layout.channels), "float32")
 

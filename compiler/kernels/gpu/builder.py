@@ -8,12 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
 
 import tvm
 from tvm import tirx
 
-from precast.compiler.kernels.builder import Expr, PrimFunc
+from precast.compiler.kernels.builder import BaseBuilder, Expr
 from precast.compiler.kernels.gpu.primitives import (
     WARP,
     call,
@@ -147,17 +146,13 @@ class Thread:
         return result
 
 
-class Builder:
-    """Collects the parameters and statements of one kernel."""
-
+class Builder(BaseBuilder[Pointer]):
     def __init__(self) -> None:
-        self._parameters: list[Any] = []
-        self._scopes: list[list[Any]] = [[]]
+        super().__init__()
         self._launch_depth = 0
         self._shared_bytes = 0
 
     def tensor(self, name: str, shape: Sequence[Expr], dtype: str) -> Pointer:
-        """Declare the next parameter. Inputs come first, then scalars, then outputs."""
         buffer = tirx.decl_buffer([wide(extent) for extent in shape], dtype, name, layout=None)
         self._parameters.append(buffer)
         return Pointer(self, buffer.data)
@@ -165,17 +160,6 @@ class Builder:
     def scalar(self, name: str) -> Expr:
         self._parameters.append(tirx.Var(name, "int64"))
         return integer(self._parameters[-1])
-
-    def emit(self, statement: Any) -> None:
-        self._scopes[-1].append(statement)
-
-    def let(self, value: Expr) -> Expr:
-        """Compute a value here, once."""
-        if isinstance(value, int | tirx.IntImm | tirx.Var):
-            return value
-        variable = tirx.Var("v", value.ty)
-        self.emit(tirx.Bind(variable, value))
-        return variable
 
     def choose(self, which: Expr, tensors: Sequence[Pointer]) -> Pointer:
         """Return `tensors[which]`, for parameters of one type."""
@@ -237,18 +221,3 @@ class Builder:
         yield variable
         body = self._close()
         self.emit(tirx.For(variable, 0, count, tirx.ForKind.SERIAL, body))
-
-    @contextmanager
-    def when(self, condition: Expr) -> Iterator[None]:
-        self._scopes.append([])
-        yield
-        body = self._close()
-        self.emit(tirx.IfThenElse(condition, body, None))
-
-    def finish(self) -> PrimFunc:
-        attributes = tvm.ir.make_node("ir.DictAttrs", **{"tirx.is_scheduled": True})
-        return tirx.PrimFunc(self._parameters, self._close(), attrs=attributes)
-
-    def _close(self) -> Any:
-        statements = self._scopes.pop()
-        return statements[0] if len(statements) == 1 else tirx.SeqStmt(statements)

@@ -1,4 +1,4 @@
-"""The short convolution and the gated delta rule, on the slots of `state_layout.py`.
+"""The short convolution and the gated delta rule, on the slots of `StateLayout`.
 
 A block takes one sequence, and reads its part of a slot before it writes any of it, so a state may be updated in place.
 Every token goes through the same float32 operations wherever a chunk ends. Slot 0 is neither read nor written.
@@ -14,30 +14,25 @@ from itertools import accumulate
 
 from tvm import tirx
 
-from precast.compiler.formats import F32, packed_size, round_up
+from precast.compiler.formats import round_up
 from precast.compiler.kernels.builder import Expr, PrimFunc, size
 from precast.compiler.kernels.gpu.builder import SHARED_BYTES, Array, Builder, Pointer, Thread
+from precast.compiler.kernels.gpu.functions import sigmoid, silu, softplus
 from precast.compiler.kernels.gpu.primitives import (
     WARP,
-    at_least,
     divide,
     equal,
     exp,
     fma,
-    from_bits,
     integer,
-    log,
-    magnitude_bits,
     pick,
     pieces,
     quotient,
     real,
     remainder,
     select,
-    sigmoid,
     smaller,
     square_root,
-    swiglu,
     wide,
 )
 from precast.compiler.kernels.layouts import StateLayout
@@ -82,17 +77,13 @@ class _Slots:
             yield _Sequence(first, count, source > 0, destination > 0, old, new)
 
 
-def _vector(builder: Builder, name: str, count: int) -> Pointer:
-    return builder.tensor(name, (packed_size((count,), F32),), "uint8")
-
-
 def convolve(layout: StateLayout, widths: Sequence[int]) -> PrimFunc:
     """A lane takes a channel, and the warps take the tokens in turn. `widths` are those of the parts."""
     builder, tokens, kept = Builder(), size("tokens"), layout.taps - 1
     inputs, taps = [], []
     for part_width in widths:
         inputs.append(builder.tensor("inputs", (tokens, part_width), "float32"))
-        taps.append(_vector(builder, "taps", layout.taps * part_width))
+        taps.append(builder.vector("taps", layout.taps * part_width))
     slots = _Slots(builder, layout)
     outputs = builder.tensor("outputs", (tokens, layout.channels), "float32")
     *firsts, _ = accumulate(widths, initial=0)
@@ -120,7 +111,7 @@ def convolve(layout: StateLayout, widths: Sequence[int]) -> PrimFunc:
             token, total = builder.let(turn * thread.warps + thread.warp), real(0)
             for tap, weight in enumerate(weights):
                 total = builder.let(fma(weight, read(token + (tap - kept)), total))
-            (outputs + 4 * ((sequence.first_token + token) * layout.channels + channel)).store(swiglu(total, real(1)))
+            (outputs + 4 * ((sequence.first_token + token) * layout.channels + channel)).store(silu(builder, total))
         builder.barrier()
         # Oldest first, so that in place a value has moved before it is overwritten.
         with builder.when(tirx.all(sequence.saves, inside, equal(thread.warp, 0))), builder.loop(kept) as age:
@@ -133,13 +124,6 @@ def delta_rule(layout: StateLayout, decays: int, floor: float | None, tiled: boo
     return _DeltaRule(layout, decays, floor, tiled).generate()
 
 
-def _softplus(builder: Builder, x: Expr) -> Expr:
-    small = builder.let(exp(real(0) - from_bits(magnitude_bits(x))))
-    rounded = builder.let(small + real(1))
-    # The last term puts back what rounding took from the logarithm's argument.
-    return at_least(x, 0) + (log(rounded) + divide(small - (rounded - real(1)), rounded))
-
-
 class _DeltaRule:
     """A prepared token is a line of shared memory: its query, key and decays, the block's values, and its strength."""
 
@@ -150,7 +134,7 @@ class _DeltaRule:
         self.mixed = builder.tensor("mixed", (tokens, layout.channels), "float32")
         self.strengths = builder.tensor("strengths", (tokens, heads), "float32")
         self.decays = builder.tensor("decays", (tokens, decays), "float32")
-        self.log_rates, self.decay_bias = _vector(builder, "log_rates", heads), _vector(builder, "decay_bias", decays)
+        self.log_rates, self.decay_bias = builder.vector("log_rates", heads), builder.vector("decay_bias", decays)
         self.slots = _Slots(builder, layout)
         self.outputs = builder.tensor("outputs", (tokens, heads * layout.value_size), "float32")
 
@@ -220,7 +204,7 @@ class _DeltaRule:
         column = head * layout.value_size + smaller(first_column + thread.lane, layout.value_size - 1)
         lines[start + self.value_at + thread.lane] = mixed.real(2 * side_width + column)
         with builder.when(equal(thread.lane, 0)):
-            lines[start + self.strength_at] = sigmoid(self.strengths.real(token * layout.value_heads + head))
+            lines[start + self.strength_at] = sigmoid(builder, self.strengths.real(token * layout.value_heads + head))
 
     def normalized(self, thread: Thread, source: Pointer, rows: Sequence[Expr], factor: float) -> list[Expr]:
         builder, key_size, squares = self.builder, self.layout.key_size, real(0)
@@ -240,8 +224,8 @@ class _DeltaRule:
         )
         rate = builder.let(exp(self.log_rates.real(head)))
         if self.floor is None:
-            return builder.let(exp(real(0) - rate * _softplus(builder, x)))
-        return builder.let(exp(real(self.floor) * sigmoid(builder.let(rate * x))))
+            return builder.let(exp(real(0) - rate * softplus(builder, x)))
+        return builder.let(exp(real(self.floor) * sigmoid(builder, builder.let(rate * x))))
 
     def advance(self, thread: Thread, lines: Array, start: Expr, state: Array) -> Expr:
         """Take this lane's column through one token, and return its output."""

@@ -4,13 +4,14 @@ A product is summed as in `linear.py`, so it does not depend on the other tokens
 which experts were chosen: it launches as many blocks as there could be runs, and the spare ones return at once.
 """
 
-from precast.compiler.formats import TILE_ROWS
+from collections.abc import Sequence
+
+from precast.compiler.formats import TILE_ROWS, Packing
 from precast.compiler.kernels.builder import Expr, PrimFunc, size
 from precast.compiler.kernels.gpu import activations
 from precast.compiler.kernels.gpu.builder import Builder, Pointer
 from precast.compiler.kernels.gpu.linear import TILE_TOKENS, WARPS, BlockShape, Products
 from precast.compiler.kernels.gpu.primitives import (
-    GATES,
     equal,
     fma,
     integer,
@@ -22,8 +23,8 @@ from precast.compiler.kernels.gpu.primitives import (
     wide,
 )
 from precast.compiler.kernels.gpu.weights import RUN
-from precast.compiler.kernels.layouts import Experts, Plan
-from precast.models.ops import plan_width, slot_width
+from precast.compiler.kernels.layouts import Plan
+from precast.models.ops import Experts, plan_width, slot_width
 
 RUN_CHOICES = 32
 _FEW, _MANY = BlockShape(1, 1, 1, 2400, 2), BlockShape(TILE_TOKENS + 1, 2, RUN_CHOICES // TILE_TOKENS, 1200, 1)
@@ -61,24 +62,20 @@ def plan_experts(experts: int, chosen: int) -> PrimFunc:
     return builder.finish()
 
 
-def experts(shape: Experts) -> PrimFunc:
-    return _Generator(shape).generate()
+def experts(packings: Sequence[Packing], op: Experts) -> PrimFunc:
+    return _Generator(packings, op).generate()
 
 
 class _Generator(Products):
-    def __init__(self, shape: Experts) -> None:
-        super().__init__(shape.matrix, shape.gated)
+    def __init__(self, packings: Sequence[Packing], op: Experts) -> None:
+        super().__init__(packings, op.epilogue)
         builder, tokens = self.builder, size("tokens")
-        self.shape, self.tokens, self.width = shape, integer(tokens), slot_width(shape.matrix.rows)
-        self.input_bytes = activations.row_bytes(shape.input_width)
+        self.op, self.tokens, self.width = op, integer(tokens), slot_width(self.packing.rows)
+        self.input_bytes = activations.row_bytes(op.input_width)
         self.inputs = builder.tensor("inputs", (tokens, self.input_bytes), "uint8")
-        self.plan = Plan(
-            builder.tensor("plan", (tokens, plan_width(shape.chosen)), "int32"), self.tokens * shape.chosen
-        )
-        self.weights = [
-            builder.tensor("weights", (shape.count * self.packing.size,), "uint8") for _ in range(self.layers)
-        ]
-        self.outputs = builder.tensor("outputs", (tokens, shape.chosen * self.width), "float32")
+        self.plan = Plan(builder.tensor("plan", (tokens, plan_width(op.chosen)), "int32"), self.tokens * op.chosen)
+        self.weights = [builder.tensor("weights", (op.count * self.packing.size,), "uint8") for _ in packings]
+        self.outputs = builder.tensor("outputs", (tokens, op.chosen * self.width), "float32")
 
     def generate(self) -> PrimFunc:
         with self.builder.when(self.tokens < _MANY.fewest_tokens):
@@ -88,9 +85,9 @@ class _Generator(Products):
         return self.builder.finish()
 
     def launch(self, block: BlockShape) -> None:
-        builder, shape, plan, tiles = self.builder, self.shape, self.plan, max(block.tiles // self.layers, 1)
-        choices = self.tokens * shape.chosen
-        most_runs = smaller(choices, quotient(choices, RUN_CHOICES) + shape.count)
+        builder, op, plan, tiles = self.builder, self.op, self.plan, max(block.tiles // self.layers, 1)
+        choices = self.tokens * op.chosen
+        most_runs = smaller(choices, quotient(choices, RUN_CHOICES) + op.count)
         with (
             builder.launch(
                 most_runs, self.width // (tiles * TILE_ROWS), warps=WARPS, resident_blocks=block.resident_blocks
@@ -119,18 +116,17 @@ class _Generator(Products):
             self.gather(thread, sums, tiles * TILE_ROWS, write)
 
     def token_row(self, choice: Expr) -> Pointer:
-        return self.inputs.at(quotient(choice, self.shape.chosen) * self.input_bytes)
+        return self.inputs.at(quotient(choice, self.op.chosen) * self.input_bytes)
 
     def operand(self, choice: Expr) -> Pointer:
-        slot = 0 if self.shape.shared_input else remainder(choice, self.shape.chosen)
-        return self.token_row(choice).at(2 * self.shape.input_slot * slot)
+        slot = 0 if self.op.shared_input else remainder(choice, self.op.chosen)
+        return self.token_row(choice).at(2 * self.op.input_slot * slot)
 
     def write(self, choice: Expr, row: Expr, totals: list[Expr]) -> None:
-        """Rows that pad a matrix are zeros, so they fill the rest of a slot with zeros."""
-        scale = (self.token_row(choice) + activations.scale_offset(self.shape.input_width)).real()
+        """Rows that pad a matrix are zeros, so the rest of a slot is zeros, or what the epilogue makes of them."""
+        scale = (self.token_row(choice) + activations.scale_offset(self.op.input_width)).real()
         values = [self.builder.let(total * scale) for total in totals]
-        result = GATES[self.shape.gate](*values) if self.shape.gated else values[0]
-        (self.outputs + 4 * (choice * self.width + row)).store(result)
+        (self.outputs + 4 * (choice * self.width + row)).store(self.result(values))
 
 
 def mix(width: int, chosen: int) -> PrimFunc:

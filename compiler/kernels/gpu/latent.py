@@ -67,7 +67,7 @@ def _even_piece(total: int, most: int) -> int:
     return -(-total // -(-total // most))
 
 
-def attend_latents(layout: PageLayout, heads: int, scale: float) -> PrimFunc:
+def latent_attention(layout: PageLayout, heads: int, scale: float) -> PrimFunc:
     return _Generator(layout, heads, scale).generate()
 
 

@@ -1,4 +1,4 @@
-"""Activations [tokens, columns] times packed weights on the matrix units, with a bias, a residual or a gate.
+"""Activations [tokens, columns] times packed weights on the matrix units, with a bias and an epilogue.
 
 A block takes some tiles of 16 rows and some tiles of 8 tokens. Its 8 warps split the columns, which gives even one
 token enough loads in flight. The order of summation of one output is:
@@ -16,13 +16,12 @@ from itertools import accumulate
 
 from tvm import tirx
 
-from precast.compiler.formats import F32, GROUP, TILE_ROWS, Packing, packed_size
+from precast.compiler.formats import GROUP, TILE_ROWS, Packing
 from precast.compiler.kernels.builder import Expr, PrimFunc, size
-from precast.compiler.kernels.cpu.linear import Linear
 from precast.compiler.kernels.gpu import activations
 from precast.compiler.kernels.gpu.builder import Array, Builder, Pointer, Thread
+from precast.compiler.kernels.gpu.functions import evaluate
 from precast.compiler.kernels.gpu.primitives import (
-    GATES,
     integer,
     multiply_tiles,
     pick,
@@ -34,6 +33,8 @@ from precast.compiler.kernels.gpu.primitives import (
     wide,
 )
 from precast.compiler.kernels.gpu.weights import RUN, Decode, Share, open_tile
+from precast.compiler.kernels.layouts import LinearTensors
+from precast.models.ops import Elementwise, Linear
 
 WARPS = 8
 TILE_TOKENS = 8
@@ -57,17 +58,20 @@ Sums = list[list[Array]]
 """[tile of weights][tile of tokens]"""
 
 
-def linear(shape: Linear) -> PrimFunc:
-    return _Generator(shape).generate()
+def linear(packings: Sequence[Packing], op: Linear) -> PrimFunc:
+    return _Generator(packings, op).generate()
 
 
 class Products:
     """The steps from tiles of weights and rows of activations, wherever those lie, to finished sums."""
 
-    def __init__(self, packing: Packing, gated: bool) -> None:
-        self.builder, self.packing = Builder(), packing
-        self.layers = 2 if gated else 1
+    def __init__(self, packings: Sequence[Packing], epilogue: Elementwise | None) -> None:
+        self.builder, self.packing, self.epilogue = Builder(), packings[0], epilogue
+        self.layers = len(packings) if epilogue else 1
         """The matrices that meet in one output."""
+
+    def result(self, values: Sequence[Expr]) -> Expr:
+        return evaluate(self.builder, self.epilogue.formula, values) if self.epilogue else values[0]
 
     def open(self, thread: Thread, matrix: Pointer, tile: Expr) -> Callable[[Expr], Decode]:
         start = (matrix + wide(tile) * self.packing.tile_bytes).pin()
@@ -127,20 +131,12 @@ class Products:
 
 
 class _Generator(Products):
-    def __init__(self, shape: Linear) -> None:
-        super().__init__(shape.matrices[0], shape.gated)
-        self.shape, builder = shape, self.builder
-        tokens = size("tokens")
+    def __init__(self, packings: Sequence[Packing], op: Linear) -> None:
+        super().__init__(packings, op.epilogue)
+        builder, tokens = self.builder, size("tokens")
         self.tokens, self.input_bytes = integer(tokens), activations.row_bytes(self.packing.columns)
         self.inputs = builder.tensor("inputs", (tokens, self.input_bytes), "uint8")
-        self.weights, self.biases = [], []
-        for matrix in shape.matrices:
-            self.weights.append(builder.tensor("weights", (matrix.size,), "uint8"))
-            if shape.bias:
-                self.biases.append(builder.tensor("bias", (packed_size((matrix.rows,), F32),), "uint8"))
-        self.widths = [matrix.rows for matrix in shape.matrices[:: self.layers]]
-        self.residual = builder.tensor("residual", (tokens, self.widths[0]), "float32") if shape.residual else None
-        self.outputs = [builder.tensor("outputs", (tokens, width), "float32") for width in self.widths]
+        self.tensors = LinearTensors(builder, tokens, packings, op)
 
     def generate(self) -> PrimFunc:
         for block, following in zip(SHAPES, [*SHAPES[1:], None], strict=True):
@@ -150,19 +146,19 @@ class _Generator(Products):
         return self.builder.finish()
 
     def launch(self, block: BlockShape) -> None:
-        builder, tiles = self.builder, max(block.tiles // self.layers, 1)
-        *firsts, panels = accumulate((-(-width // (tiles * TILE_ROWS)) for width in self.widths), initial=0)
+        builder, tensors, tiles = self.builder, self.tensors, max(block.tiles // self.layers, 1)
+        *firsts, panels = accumulate((-(-width // (tiles * TILE_ROWS)) for width in tensors.widths), initial=0)
         # Blocks that read the same weights are neighbours in the grid, so that all but one find them in the cache.
         grid = pieces(self.tokens, block.token_tiles * TILE_TOKENS), panels
         with builder.launch(*grid, warps=WARPS, resident_blocks=block.resident_blocks) as thread:
             output = builder.let(sum((integer(thread.y >= first) for first in firsts[1:]), integer(0)))
             first_tile = builder.let((thread.y - pick(output, firsts)) * tiles)
             first_token = builder.let(thread.x * (block.token_tiles * TILE_TOKENS))
-            width = builder.let(pick(output, self.widths))
+            width = builder.let(pick(output, tensors.widths))
             # Spare tiles and spare tokens repeat the last.
             numbers = [builder.let(smaller(first_tile + tile, quotient(width - 1, TILE_ROWS))) for tile in range(tiles)]
             loaders = [
-                self.open(thread, builder.choose(output, self.weights[layer :: self.layers]), number)
+                self.open(thread, builder.choose(output, tensors.weights[layer :: self.layers]), number)
                 for layer in range(self.layers)
                 for number in numbers
             ]
@@ -179,14 +175,11 @@ class _Generator(Products):
         return self.inputs.at(smaller(token, self.tokens - 1) * self.input_bytes)
 
     def write(self, output: Expr, width: Expr, token: Expr, row: Expr, totals: list[Expr]) -> None:
-        builder = self.builder
+        builder, tensors = self.builder, self.tensors
         with builder.when(tirx.all(token < self.tokens, row < width)):
             scale = (self.input_row(token) + activations.scale_offset(self.packing.columns)).real()
             values = [builder.let(total * scale) for total in totals]
-            for layer in range(self.layers if self.biases else 0):
-                values[layer] += builder.choose(output, self.biases[layer :: self.layers]).real(row)
-            result = GATES[self.shape.gate](*values) if self.shape.gated else values[0]
-            position = builder.let(token * width + row)
-            if self.residual is not None:
-                result = self.residual.real(position) + result
-            (builder.choose(output, self.outputs) + 4 * position).store(result)
+            for layer in range(self.layers if tensors.biases else 0):
+                values[layer] += builder.choose(output, tensors.biases[layer :: self.layers]).real(row)
+            values += [each(token).real(row) for each in tensors.operands]
+            (builder.choose(output, tensors.outputs) + 4 * (token * width + row)).store(self.result(values))

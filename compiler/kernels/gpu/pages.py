@@ -1,4 +1,4 @@
-"""Reading and writing the paged cache, whose layout is in `page_layout.py`. A warp writes one head of one position.
+"""Reading and writing the paged cache, whose layout is in `PageLayout`. A warp writes one head of one position.
 
 Device memory starts with any bits, so nothing may depend on a slab's padding or on a slot that was never written.
 """
@@ -9,6 +9,7 @@ from precast.compiler.formats import GROUP
 from precast.compiler.kernels.builder import Expr, PrimFunc, size
 from precast.compiler.kernels.gpu.activations import Reader
 from precast.compiler.kernels.gpu.builder import Builder, Pointer, Thread
+from precast.compiler.kernels.gpu.functions import cos_and_sin
 from precast.compiler.kernels.gpu.primitives import (
     WARP,
     divide,
@@ -31,7 +32,7 @@ from precast.compiler.kernels.gpu.primitives import (
     wide,
     word,
 )
-from precast.compiler.kernels.gpu.rope import cos_and_sin, rotated
+from precast.compiler.kernels.gpu.rope import rotated
 from precast.compiler.kernels.layouts import PAGE_TOKENS, PageLayout
 
 KEYS, VALUES = 0, 1

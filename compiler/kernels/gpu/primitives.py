@@ -75,12 +75,12 @@ def maximum(first: Expr, second: Expr) -> Expr:
     return tirx.Max(first, second)
 
 
-def at_most(x: Expr, limit: float) -> Expr:
+def at_most(x: Expr, limit: Expr) -> Expr:
     """Unlike the device's own minimum, this keeps a NaN."""
     return select(x > real(limit), real(limit), x)
 
 
-def at_least(x: Expr, limit: float) -> Expr:
+def at_least(x: Expr, limit: Expr) -> Expr:
     return select(x < real(limit), real(limit), x)
 
 
@@ -128,24 +128,6 @@ def log(x: Expr) -> Expr:
 def nearest(x: Expr) -> Expr:
     """Round to a whole number, a tie to the even one."""
     return call("float32", "nearest", x)
-
-
-def sigmoid(x: Expr) -> Expr:
-    return divide(1, exp(at_most(real(0) - x, 88)) + real(1))
-
-
-def swiglu(gate: Expr, up: Expr) -> Expr:
-    return divide(gate, exp(tirx.Min(real(0) - gate, real(88))) + real(1)) * up
-
-
-def geglu(gate: Expr, up: Expr) -> Expr:
-    """GELU by its tanh form, in which (1 + tanh(y)) / 2 is the logistic function of 2y."""
-    slope = -2 * (2 / np.pi) ** 0.5
-    exponent = fma(gate * gate, 0.044715 * slope, slope) * gate
-    return divide(gate, exp(tirx.Min(exponent, real(88))) + real(1)) * up
-
-
-GATES = {"swiglu": swiglu, "geglu": geglu}
 
 
 def pair_of(low: Expr, high: Expr) -> Expr:

@@ -1,36 +1,10 @@
 """Rotary position embedding. Dimension i of a head turns with dimension i + half, as in transformers."""
 
-import math
-
-import numpy as np
-
 from precast.compiler.kernels.builder import Expr, PrimFunc, size
 from precast.compiler.kernels.gpu.activations import Reader
 from precast.compiler.kernels.gpu.builder import Builder
-from precast.compiler.kernels.gpu.primitives import equal, fma, integer, nearest, real, remainder, select
-
-
-def cos_and_sin(builder: Builder, angle: Expr) -> tuple[Expr, Expr]:
-    """For angles up to a few million. CUDA's own functions take any angle, at the price of a stack."""
-    rest, period = builder.let(angle), math.pi / 2
-    quarters = builder.let(nearest(rest * real(1 / period)))
-    for _ in range(3):
-        part = float(np.float32(period))
-        rest, period = builder.let(fma(quarters, -part, rest)), period - part
-
-    def series(first_degree: int) -> Expr:
-        total = real(0)
-        for term in reversed(range(6)):
-            total = fma(total, rest * rest, (-1) ** term / math.factorial(2 * term + first_degree))
-        return builder.let(total)
-
-    cosine, sine = series(0), builder.let(series(1) * rest)
-
-    def turned_sine(turns: Expr) -> Expr:
-        value = select(equal(turns & 1, 0), sine, cosine)
-        return builder.let(select(equal(turns & 2, 0), value, real(0) - value))
-
-    return turned_sine(integer(quarters) + 1), turned_sine(integer(quarters))
+from precast.compiler.kernels.gpu.functions import cos_and_sin
+from precast.compiler.kernels.gpu.primitives import fma, real, remainder, select
 
 
 def rotated(read: Reader, dimension: Expr, half: int, cosine: Expr, sine: Expr) -> Expr:
@@ -52,7 +26,7 @@ def rotations(head_size: int, magnitude: float = 1.0) -> PrimFunc:
     return builder.finish()
 
 
-def rope(heads: int, head_size: int, turning: int | None = None) -> PrimFunc:
+def apply_rope(heads: int, head_size: int, turning: int | None = None) -> PrimFunc:
     builder, tokens, half = Builder(), size("tokens"), (turning or head_size) // 2
     inputs = builder.tensor("inputs", (tokens, heads * head_size), "float32")
     table = builder.tensor("rotations", (tokens, 2 * half), "float32")

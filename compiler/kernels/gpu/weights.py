@@ -1,4 +1,4 @@
-"""Decoding the packed weights of `quantization/formats.py` to f16, in registers. Nothing else here knows a format.
+"""Decoding the packed weights of `formats.py` to f16, in registers. Nothing else here knows a format.
 
 A thread's share of a block is two neighbouring rows and a run of 8 columns. It comes as [row][4 pairs], with the
 columns paired as in `PAIRS`, which is how two codes fall out of a word of bytes with one mask.

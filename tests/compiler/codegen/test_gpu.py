@@ -115,6 +115,9 @@ def test_a_missing_nvcc_says_how_to_get_it(tiny_checkpoint, tmp_path, monkeypatc
 
 def test_a_library_that_holds_only_source_fails_the_build(tmp_path, monkeypatch):
     monkeypatch.setattr(gpu, "_replace_source", lambda packed, _: packed)
-    module, target = tvm.IRModule({"add": rows.add(8).with_attr("global_symbol", "add")}), resolve_target("cuda:sm_90")
+    module, target = (
+        tvm.IRModule({"take": rows.take_rows(8).with_attr("global_symbol", "take")}),
+        resolve_target("cuda:sm_90"),
+    )
     with pytest.raises(CompileError, match="holds source in place of machine code"):
         export(module, target, target.variants[0], tmp_path / "library.so")

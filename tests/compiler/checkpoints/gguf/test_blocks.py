@@ -7,10 +7,11 @@ import pytest
 from precast.compiler.checkpoints.gguf import blocks as ggml
 from precast.compiler.formats import Packing
 from precast.compiler.kernels.cpu import activations, embedding, rows
-from precast.compiler.kernels.cpu.linear import Linear, linear
+from precast.compiler.kernels.cpu.linear import linear
 from precast.compiler.weights.quantization.decode import decode_matrix
 from precast.compiler.weights.quantization.encode import encode_matrix
 from precast.compiler.weights.quantization.packing import pack
+from precast.models.ops import Linear
 from support.kernels import Kernel, decode_activations, floats
 
 ROWS, COLUMNS = 37, 512
@@ -48,10 +49,10 @@ def test_repacking_keeps_every_value_in_little_more_room(name):
 def test_kernels_compute_with_the_exact_values_in_any_batch(name, inputs):
     (blocks, values), packing = random_blocks(name), Packing(ggml.EXACT_FORMATS[name], ROWS, COLUMNS)
     packed, tolerance = pack(ggml.split_blocks(blocks, name)), np.abs(values).max()
-    gathered = Kernel(lambda _: embedding.embed(packing))(np.int32([36, 0]), packed, outputs=floats(2, COLUMNS))
+    gathered = Kernel(lambda _: embedding.embed([packing]))(np.int32([36, 0]), packed, outputs=floats(2, COLUMNS))
     np.testing.assert_allclose(gathered, values[[36, 0]], atol=1e-7 * tolerance)
 
-    kernel = Kernel(lambda isa: linear(isa, Linear((packing,))), tiled=True)
+    kernel = Kernel(lambda isa: linear(isa, [packing], Linear()), tiled=True)
     whole = kernel(inputs, packed, outputs=floats(11, ROWS))
     np.testing.assert_allclose(whole, decode_activations(inputs, COLUMNS) @ values.T, atol=5e-5 * tolerance)
     for count in (1, 2, 4):

@@ -75,7 +75,7 @@ def test_masked_fill_attention_and_operators_that_have_no_kernel_of_ours(tmp_pat
     file = write_folder(tmp_path / "model", plain_model(*nodes, weights=weights)) / "onnx" / "model.onnx"
     found = Model(compile(file, tmp_path / "bundle", dump_ir=tmp_path / "ir")).embed("a cat and a dog")
     np.testing.assert_allclose(found, Reference(file).vector(token_ids("a cat and a dog")), atol=1e-6)
-    assert "attention_kernel" in (tmp_path / "ir" / "01_lower_to_kernels.py").read_text()
+    assert "attention_kernel" in next((tmp_path / "ir").glob("*_lower_to_kernels.py")).read_text()
 
 
 def test_stated_pooling_lowercasing_and_no_normalizing(tmp_path):

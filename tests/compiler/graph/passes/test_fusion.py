@@ -8,42 +8,43 @@ from precast.compiler.codegen.jit import host_variant, load_module
 from precast.compiler.graph.passes.graph import graphs
 from precast.compiler.graph.passes.pipeline import passes
 from precast.compiler.graph.tracing import cache_groups, trace_step
-from precast.compiler.kernels.cpu.backend import CpuBackend
+from precast.compiler.kernels.cpu.backend import cpu_backend
 from precast.compiler.weights.planning import plan_tensors
 from precast.compiler.weights.tensors import encode_tensor
 from precast.models.families import define
 
-OPTIONAL = {"select_rows_early", "fuse_norm_and_quantize", "fuse_gates", "fuse_residuals", "merge_projections"}
+BACKEND = cpu_backend(host_variant().instructions)
+OPTIONAL = {"select_rows_early", "fuse_norm_and_quantize", "fuse_epilogues", "merge_projections"}
 
 
 @pytest.fixture(scope="module")
 def traced(tiny_checkpoint):
     checkpoint = open_checkpoint(tiny_checkpoint(attention_bias=True, mlp_bias=True))
     model = define(checkpoint.config)
-    backend = CpuBackend(plan_tensors(model, checkpoint, "q8"), (), host_variant().instructions)
-    return checkpoint, trace_step(model, "f16"), backend
+    return checkpoint, trace_step(model, "f16"), plan_tensors(model, checkpoint, "q8")
 
 
 def test_a_layer_is_left_with_four_matmuls_and_the_last_with_only_the_output_rows(traced):
-    _, module, backend = traced
-    for step in passes(backend):
+    _, module, tensors = traced
+    for step in passes(tensors, BACKEND):
         if step.info.name == "lower_to_kernels":
             break
         module = step(module)
-    ops = graphs(module)["step"].ops
-    counts = Counter(op.name for op in ops)
-    assert (counts["linear"], counts["quantize"], counts["add"], counts["swiglu"]) == (8, 4, 0, 0)
-    assert [op.outputs[0].ty.shape[0].name for op in ops if op.name == "linear"] == ["tokens"] * 5 + ["rows"] * 3
+    nodes = graphs(module)["step"].nodes
+    counts = Counter(node.op.name for node in nodes)
+    assert (counts["linear"], counts["quantize"], counts["elementwise"]) == (8, 4, 0)
+    rows = [node.outputs[0].ty.shape[0].name for node in nodes if node.op.name == "linear"]
+    assert rows == ["tokens"] * 5 + ["rows"] * 3
 
 
 def test_fusing_changes_no_bit(traced):
-    checkpoint, module, backend = traced
+    checkpoint, module, tensors = traced
     page_bytes = cache_groups(define(checkpoint.config), "f16")[0].page_bytes
-    weights = [np.concatenate(list(encode_tensor(checkpoint, tensor))) for tensor in backend.tensors]
+    weights = [np.concatenate(list(encode_tensor(checkpoint, tensor))) for tensor in tensors]
 
     def run(skipped):
         lowered = module
-        for step in passes(backend):
+        for step in passes(tensors, BACKEND):
             lowered = lowered if step.info.name in skipped else step(lowered)
         positions, pool = np.arange(21, dtype=np.int32), np.zeros((2, page_bytes), np.uint8)
         sequence = [np.int32([0, 21]), np.int32([21]), np.int32([3, 20]), pool, positions, np.int32([[0, 1]])]

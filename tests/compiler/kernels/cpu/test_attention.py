@@ -98,7 +98,7 @@ def test_rope_matches_numpy_at_any_position():
     positions, frequencies = np.int32([0, 1, 77, 8191, 1_048_575]), np.float32(10000.0 ** -np.linspace(0, 1, 21))
     x, angles = random(0, 5, 3, 42), positions.astype(np.float32)[:, None] * frequencies
     table = Kernel(lambda _: rope.rotations(42))(positions, frequencies, outputs=floats(5, 42))
-    result = Kernel(lambda _: rope.rope(3, 42))(x.reshape(5, -1), table, outputs=floats(5, 126))
+    result = Kernel(lambda _: rope.apply_rope(3, 42))(x.reshape(5, -1), table, outputs=floats(5, 126))
     np.testing.assert_allclose(result, rotated(x, angles[:, None]).reshape(5, -1), atol=1e-6)
 
 

@@ -5,12 +5,12 @@ import pytest
 
 from precast.compiler.formats import BF16, Q4, Packing
 from precast.compiler.kernels.cpu import activations, experts, routers, rows
-from precast.compiler.kernels.layouts import Experts
 from precast.compiler.weights.quantization.encode import encode_vector
-from precast.models.ops import plan_width
+from precast.models.ops import Experts, plan_width
 from support import recurrence
+from support.formulas import geglu, gelu_tanh
 from support.kernels import Kernel, decode_activations, floats
-from support.mixtures import CHOSEN, COUNT, INNER, SLOT, WIDTH, expected_routes, gelu, input_rows, random, stacked
+from support.mixtures import CHOSEN, COUNT, INNER, SLOT, WIDTH, expected_routes, input_rows, random, stacked
 
 TOKENS = 141
 """All choose expert 0, which is more than one run."""
@@ -63,14 +63,15 @@ def test_only_chosen_experts_are_read_and_a_token_has_the_same_bits_in_any_batch
     logits[:, 0], logits[:, 4] = 9, -9
     choices, _ = expected_routes(logits, True)
     height, width = (INNER, WIDTH) if shared_input else (WIDTH, INNER)
-    shape = Experts(Packing(format, height, width), COUNT, CHOSEN, shared_input, gated=shared_input, gate="geglu")
-    matrices = [stacked(seed, shape.matrix, unreadable=4) for seed in range(1 + shape.gated)]
+    shape = Experts(COUNT, width, CHOSEN, shared_input, geglu(CHOSEN * SLOT[height]) if shared_input else None)
+    packings = [Packing(format, height, width)] * (1 + shared_input)
+    matrices = [stacked(seed, packing, unreadable=4) for seed, packing in enumerate(packings)]
     inputs = x = input_rows(TOKENS, shape)
-    if shape.matrix.quantized:
+    if packings[0].quantized:
         outputs = [((TOKENS, activations.row_bytes(shape.input_width)), np.uint8)]
         inputs = Kernel(lambda _: rows.quantize(shape.input_width))(x, outputs=outputs)
         x = decode_activations(inputs, shape.input_width)
-    kernel = Kernel(lambda isa: experts.experts(isa, shape), tiled=True)
+    kernel = Kernel(lambda isa: experts.experts(isa, packings, shape), tiled=True)
 
     def run(part):
         outputs = floats(len(inputs[part]), CHOSEN * SLOT[height])
@@ -79,7 +80,7 @@ def test_only_chosen_experts_are_read_and_a_token_has_the_same_bits_in_any_batch
     whole = run(slice(None))
     slots = x.reshape(TOKENS, -1, shape.input_slot)[..., :width, None]
     products = [(values[choices] @ slots)[..., 0] for _, values in matrices]
-    expected = gelu(products[0]) * products[1] if shape.gated else products[0]
+    expected = gelu_tanh(products[0]) * products[1] if shape.epilogue else products[0]
     padded = np.pad(expected, ((0, 0), (0, 0), (0, SLOT[height] - height)))
     np.testing.assert_allclose(whole, padded.reshape(TOKENS, -1), atol=3e-4)
     for count in (1, 2, 5, 14):

@@ -3,9 +3,11 @@ import pytest
 
 from precast.compiler.formats import BF16, F16, F32, Q4, Q8, Packing
 from precast.compiler.kernels.cpu import activations, rows
-from precast.compiler.kernels.cpu.linear import Linear, linear
+from precast.compiler.kernels.cpu.linear import linear
 from precast.compiler.weights.quantization.decode import decode_matrix
 from precast.compiler.weights.quantization.encode import encode_matrix, encode_vector
+from precast.models.ops import Linear
+from support.formulas import epilogue
 from support.kernels import Kernel, decode_activations, floats
 
 COLUMNS = 75
@@ -40,7 +42,7 @@ def pack(values, format):
 def test_matches_numpy_with_the_same_bits_in_any_batch(prepare, format):
     packed, matrix = pack(random(0, 53, COLUMNS), format)
     inputs, x = prepare(random(1, TOKENS, COLUMNS), format)
-    kernel = Kernel(lambda isa: linear(isa, Linear((Packing(format, 53, COLUMNS),))), tiled=True)
+    kernel = Kernel(lambda isa: linear(isa, [Packing(format, 53, COLUMNS)], Linear()), tiled=True)
     whole = kernel(inputs, packed, outputs=floats(TOKENS, 53))
     np.testing.assert_allclose(whole, x @ matrix.T, atol=3e-5)
     for count in range(1, 15):
@@ -54,7 +56,7 @@ def test_the_largest_codes_do_not_saturate(prepare, format):
     values[::2], values[:, 0] = -1, 0
     packed, matrix = pack(values, format)
     inputs, x = prepare(np.repeat(np.float32([[1], [-1]] * 4), COLUMNS, axis=1), format)
-    kernel = Kernel(lambda isa: linear(isa, Linear((Packing(format, 32, COLUMNS),))), tiled=True)
+    kernel = Kernel(lambda isa: linear(isa, [Packing(format, 32, COLUMNS)], Linear()), tiled=True)
     np.testing.assert_allclose(kernel(inputs, packed, outputs=floats(8, 32)), x @ matrix.T, rtol=1e-5)
 
 
@@ -63,21 +65,23 @@ def test_merged_matrices_each_fill_their_own_output(prepare):
     inputs, x = prepare(random(1, 9, COLUMNS), Q4)
     matrices = [pack(random(height, height, COLUMNS), Q4) for height in heights]
     biases = [random(height + 1, height) for height in heights]
-    shape = Linear(tuple(Packing(Q4, height, COLUMNS) for height in heights), bias=True)
+    packings = [Packing(Q4, height, COLUMNS) for height in heights]
     weights = [
         part for (packed, _), bias in zip(matrices, biases, strict=True) for part in (packed, encode_vector(bias))
     ]
     outputs = [((9, height), np.float32) for height in heights]
-    results = Kernel(lambda isa: linear(isa, shape), tiled=True)(inputs, *weights, outputs=outputs)
+    results = Kernel(lambda isa: linear(isa, packings, Linear(bias=True)), tiled=True)(
+        inputs, *weights, outputs=outputs
+    )
     for result, (_, matrix), bias in zip(results, matrices, biases, strict=True):
         np.testing.assert_allclose(result, x @ matrix.T + bias, atol=3e-5)
 
 
-def test_gate_and_residual_match_numpy(prepare):
+def test_an_epilogue_matches_numpy(prepare):
     inputs, x = prepare(random(1, TOKENS, COLUMNS), Q8)
     (gate, gate_matrix), (up, up_matrix) = (pack(random(seed, 45, COLUMNS), Q8) for seed in (2, 3))
-    residual = random(4, TOKENS, 45)
-    shape = Linear((Packing(Q8, 45, COLUMNS),) * 2, gated=True, residual=True)
-    result = Kernel(lambda isa: linear(isa, shape), tiled=True)(inputs, gate, up, residual, outputs=floats(TOKENS, 45))
+    weights, residual = random(5, 45), random(4, TOKENS, 45)
+    kernel = Kernel(lambda isa: linear(isa, [Packing(Q8, 45, COLUMNS)] * 2, Linear(epilogue=epilogue(45))), tiled=True)
+    result = kernel(inputs, gate, up, encode_vector(weights), residual, outputs=floats(TOKENS, 45))
     gates = x @ gate_matrix.T
-    np.testing.assert_allclose(result, gates / (1 + np.exp(-gates)) * (x @ up_matrix.T) + residual, atol=3e-4)
+    np.testing.assert_allclose(result, gates / (1 + np.exp(-gates)) * (x @ up_matrix.T) * weights + residual, atol=3e-4)

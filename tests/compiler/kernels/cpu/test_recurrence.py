@@ -55,7 +55,7 @@ def rule(layout, decays, floor, tiled, tiles=False):
     inputs[2][5], inputs[2][6], inputs[2][50:, 0] = 200, -200, 12
     # One head's rate is so high that its decay shows the low digits of a tiny softplus, and the other way round.
     inputs[3][:2], inputs[2][20:, 1] = (-5, 12), inputs[2][20:, 1] - 12
-    kernel = Kernel(lambda isa: delta.delta_rule(isa, delta.Rule(layout, decays, floor, tiled)), tiled=tiles)
+    kernel = Kernel(lambda isa: delta.delta_rule(isa, layout, decays, floor, tiled), tiled=tiles)
     return Case(
         kernel, layout, inputs, recurrence.delta_rule(layout, *inputs, floor, tiled), slice(layout.history_bytes)
     )

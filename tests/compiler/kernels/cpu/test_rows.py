@@ -6,7 +6,7 @@ from precast.compiler.formats import BF16, F16, F32, Q4, Q8, Packing
 from precast.compiler.kernels.cpu import activations, embedding, rows
 from precast.compiler.weights.quantization.decode import decode_matrix
 from precast.compiler.weights.quantization.encode import encode_matrix, encode_vector
-from support import recurrence
+from support import formulas, recurrence
 from support.kernels import Kernel, decode_activations, floats
 
 RANDOM = np.random.default_rng(0).standard_normal((2, 37, 113), np.float32)
@@ -56,27 +56,24 @@ def test_a_fused_norm_quantizes_the_same_bits():
     assert np.array_equal(fused, apart)
 
 
-def test_add_swiglu_and_selection_match_numpy():
-    first, second, chosen = RANDOM[0] * 60, RANDOM[1], np.int32([36, 0, 0, 5])
-    assert np.array_equal(Kernel(lambda _: rows.add(113))(first, second, outputs=floats(37, 113)), first + second)
-    assert np.array_equal(Kernel(lambda _: rows.take_rows(113))(first, chosen, outputs=floats(4, 113)), first[chosen])
-    gated = Kernel(lambda _: rows.swiglu(113))(first, second, outputs=floats(37, 113))
-    np.testing.assert_allclose(gated, first / (1 + np.exp(-first.astype(np.float64))) * second, rtol=1e-6, atol=1e-30)
+@pytest.mark.parametrize("name", formulas.CASES)
+def test_a_formula_matches_numpy_and_keeps_nan(name):
+    kernel = Kernel(lambda _: rows.elementwise(formulas.CASES[name][0]))
+    formulas.check(name, lambda inputs, shape: kernel(*inputs, outputs=floats(*shape)))
 
 
-def test_clamped_swiglu_matches_numpy_and_clamps_no_nan_away():
-    gates, values = RANDOM * 3
-    gates[0, 0] = values[1, 1] = np.nan
-    found = Kernel(lambda _: rows.clamped_swiglu(113, 2.0))(gates, values, outputs=floats(37, 113))
-    with np.errstate(invalid="ignore"):
-        np.testing.assert_allclose(found, recurrence.clamped_swiglu(gates, values, 2.0), rtol=1e-6)
+def test_rows_are_selected():
+    x, chosen = RANDOM[0], np.int32([36, 0, 0, 5])
+    assert np.array_equal(Kernel(lambda _: rows.take_rows(113))(x, chosen, outputs=floats(4, 113)), x[chosen])
 
 
-@pytest.mark.parametrize("count", [3, 111])
-def test_a_sigmoid_gate_serves_its_run_of_values(count):
-    gates, values = RANDOM[0, :, :count] * 60, RANDOM[1, :, :111].copy()
-    found = Kernel(lambda _: rows.sigmoid_gate(count, 111))(gates, values, outputs=floats(37, 111))
-    np.testing.assert_allclose(found, recurrence.sigmoid_gate(gates, values), rtol=1e-6, atol=1e-30)
+def test_layer_norm_of_rows_far_from_zero():
+    inputs, (weights, biases) = RANDOM[0] + 50, RANDOM[1, :2]
+    exact = inputs.astype(np.float64)
+    expected = (exact - exact.mean(1, keepdims=True)) / np.sqrt(exact.var(1, keepdims=True) + 0.01) * weights + biases
+    kernel = Kernel(lambda _: rows.layer_norm(113, 0.01))
+    found = kernel(inputs, encode_vector(weights), encode_vector(biases), outputs=floats(37, 113))
+    np.testing.assert_allclose(found, expected, atol=3e-5)
 
 
 def test_heads_are_arranged_from_runs_of_columns():
@@ -89,5 +86,5 @@ def test_heads_are_arranged_from_runs_of_columns():
 @pytest.mark.parametrize("format", [F32, F16, BF16, Q8, Q4], ids=["f32", "f16", "bf16", "q8", "q4"])
 def test_embedding_gathers_rows_of_a_packed_matrix(format):
     packing, packed, ids = Packing(format, 37, 113), encode_matrix(RANDOM[0], format), np.int32([36, 0, 17, 17, 15])
-    result = Kernel(lambda _: embedding.embed(packing))(ids, packed, outputs=floats(5, 113))
+    result = Kernel(lambda _: embedding.embed([packing]))(ids, packed, outputs=floats(5, 113))
     np.testing.assert_allclose(result, decode_matrix(packed, packing)[ids], rtol=0, atol=3e-7)

@@ -25,9 +25,9 @@ CACHES = {
 
 @pytest.fixture(scope="module")
 def run(gpu):
-    kernels = {"rotations": rope.rotations(20), "rope": rope.rope(3, 20)}
+    kernels = {"rotations": rope.rotations(20), "rope": rope.apply_rope(3, 20)}
     for name, (heads, layout) in CACHES.items():
-        attend = latent.attend_latents if layout.latent else attention.attend_splits
+        attend = latent.latent_attention if layout.latent else attention.attend_splits
         kernels |= {
             f"append_{name}": pages.append(layout),
             f"copy_pages_{name}": pages.copy_pages(layout),

@@ -5,17 +5,17 @@ import pytest
 
 from precast.compiler.formats import Q4, Q8, Packing
 from precast.compiler.kernels.gpu import activations, experts, rows
-from precast.compiler.kernels.gpu.choices import choose_all, route, route_in_groups
-from precast.compiler.kernels.layouts import Experts
+from precast.compiler.kernels.gpu.routers import choose_all, route, route_in_groups
 from precast.compiler.weights.quantization.encode import encode_vector
-from precast.models.ops import plan_width
+from precast.models.ops import Experts, plan_width
+from support.formulas import geglu, gelu_tanh
 from support.gpu import unset
-from support.mixtures import CHOSEN, COUNT, INNER, SLOT, WIDTH, expected_routes, gelu, input_rows, random, stacked
+from support.mixtures import CHOSEN, COUNT, INNER, SLOT, WIDTH, expected_routes, input_rows, random, stacked
 
 TOKENS = experts.RUN_CHOICES + 5
 SHAPES = {
-    "gated": Experts(Packing(Q8, INNER, WIDTH), COUNT, CHOSEN, shared_input=True, gated=True, gate="geglu"),
-    "slots": Experts(Packing(Q4, WIDTH, INNER), COUNT, CHOSEN, shared_input=False),
+    "gated": ([Packing(Q8, INNER, WIDTH)] * 2, Experts(COUNT, WIDTH, CHOSEN, True, geglu(CHOSEN * SLOT[INNER]))),
+    "slots": ([Packing(Q4, WIDTH, INNER)], Experts(COUNT, INNER, CHOSEN, shared_input=False)),
 }
 GROUPINGS = {"large": (512, 8, True, 8, 4, 2.5), "small": (15, 4, False, 5, 2, 1.5), "whole": (7, 2, True, 7, 7, 1.0)}
 """The arguments of `route_in_groups`."""
@@ -27,8 +27,8 @@ def run(gpu):
     return gpu.load(
         {
             **{f"route{flag}": route(COUNT, CHOSEN, flag) for flag in (True, False)},
-            **{f"quantize_{name}": rows.quantize(shape.input_width) for name, shape in SHAPES.items()},
-            **{name: experts.experts(shape) for name, shape in SHAPES.items()},
+            **{f"quantize_{name}": rows.quantize(shape.input_width) for name, (_, shape) in SHAPES.items()},
+            **{name: experts.experts(*shape) for name, shape in SHAPES.items()},
             "plan_experts": experts.plan_experts(COUNT, CHOSEN),
             **{f"groups_{name}": route_in_groups(*grouping) for name, grouping in GROUPINGS.items()},
             "choose_all": choose_all(HEADS),
@@ -82,11 +82,11 @@ def test_a_plan_of_heads_gives_each_head_every_token_in_runs(run):
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_only_chosen_experts_are_read_and_a_token_has_the_same_bits_in_any_batch(run, name):
-    shape, logits = SHAPES[name], random(0, TOKENS, COUNT)
+    (packings, shape), logits = SHAPES[name], random(0, TOKENS, COUNT)
     logits[:, 0], logits[:, 4] = 9, -9
     choices, _ = expected_routes(logits, True)
-    height, x = shape.matrix.rows, input_rows(TOKENS, shape) / 4
-    matrices = [stacked(seed, shape.matrix, unreadable=4) for seed in range(1 + shape.gated)]
+    height, x = packings[0].rows, input_rows(TOKENS, shape) / 4
+    matrices = [stacked(seed, packing, unreadable=4) for seed, packing in enumerate(packings)]
     inputs = run(f"quantize_{name}", x, unset(TOKENS, activations.row_bytes(shape.input_width), dtype=np.uint8))[-1]
 
     def multiply(part):
@@ -97,9 +97,9 @@ def test_only_chosen_experts_are_read_and_a_token_has_the_same_bits_in_any_batch
         ]
 
     whole = multiply(slice(None))
-    slots = x.reshape(TOKENS, -1, shape.input_slot)[..., : shape.matrix.columns, None]
+    slots = x.reshape(TOKENS, -1, shape.input_slot)[..., : shape.columns, None]
     products = [(values[choices] @ slots)[..., 0] for _, values in matrices]
-    expected = gelu(products[0]) * products[1] if shape.gated else products[0]
+    expected = gelu_tanh(products[0]) * products[1] if shape.epilogue else products[0]
     padded = np.pad(expected, ((0, 0), (0, 0), (0, SLOT[height] - height)))
     np.testing.assert_allclose(whole, padded.reshape(TOKENS, -1), atol=0.015, rtol=2e-3)
     for count in (1, 8, 9):

@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 from precast.compiler.formats import BITS, FLOAT_TYPES, Q4, Q8, Packing
-from precast.compiler.kernels.cpu.linear import Linear
-from precast.compiler.kernels.gpu import activations, rows
+from precast.compiler.kernels.gpu import activations, embedding, rows
 from precast.compiler.kernels.gpu.linear import SHAPES, linear
 from precast.compiler.weights.quantization.decode import decode_matrix
 from precast.compiler.weights.quantization.encode import encode_matrix, encode_vector
 from precast.compiler.weights.quantization.packing import Codes, pack
+from precast.models.ops import Linear
+from support.formulas import epilogue
 from support.gpu import unset
 
 ROWS, COLUMNS, TOKENS = 37, 299, SHAPES[-1].fewest_tokens + 2
@@ -23,11 +24,14 @@ FORMATS = dict(enumerate(BITS))
 def run(gpu):
     return gpu.load(
         {
-            **{f"embed{number}": rows.embed(Packing(format, ROWS, COLUMNS)) for number, format in FORMATS.items()},
+            **{
+                f"embed{number}": embedding.embed([Packing(format, ROWS, COLUMNS)])
+                for number, format in FORMATS.items()
+            },
             **{f"quantize{width}": rows.quantize(width) for width in (COLUMNS, LONG)},
-            "long": linear(Linear((Packing(Q4, ROWS, LONG),))),
-            "merged": linear(Linear(tuple(Packing(Q8, height, COLUMNS) for height in HEIGHTS), bias=True)),
-            "gated": linear(Linear((Packing(FORMATS[2], ROWS, COLUMNS),) * 2, gated=True, residual=True)),
+            "long": linear([Packing(Q4, ROWS, LONG)], Linear()),
+            "merged": linear([Packing(Q8, height, COLUMNS) for height in HEIGHTS], Linear(bias=True)),
+            "gated": linear([Packing(FORMATS[2], ROWS, COLUMNS)] * 2, Linear(epilogue=epilogue(ROWS))),
         }
     )
 
@@ -109,9 +113,9 @@ def test_merged_matrices_each_fill_their_own_output(run, tokens):
 
 
 @pytest.mark.parametrize("tokens", [3, 20, TOKENS])
-def test_gate_and_residual_match_numpy(run, tokens):
-    x, residual = random(1, tokens, COLUMNS) / 8, random(4, tokens, ROWS)
+def test_an_epilogue_matches_numpy(run, tokens):
+    x, weights, residual = random(1, tokens, COLUMNS) / 8, np.tanh(random(5, ROWS)), random(4, tokens, ROWS)
     (gate, gate_values), (up, up_values) = (matrix(seed, FORMATS[2], ROWS, COLUMNS) for seed in (2, 3))
     gates = x.astype(float) @ gate_values.T
-    found = run("gated", as_halves(run, x), gate, up, residual, unset(tokens, ROWS))[-1]
-    assert_close(found, gates / (1 + np.exp(-gates)) * (x @ up_values.T) + residual)
+    found = run("gated", as_halves(run, x), gate, up, encode_vector(weights), residual, unset(tokens, ROWS))[-1]
+    assert_close(found, gates / (1 + np.exp(-gates)) * (x @ up_values.T) * weights + residual)

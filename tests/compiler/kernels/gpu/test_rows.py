@@ -5,6 +5,7 @@ import pytest
 
 from precast.compiler.kernels.gpu import logits, rows
 from precast.compiler.weights.quantization.encode import encode_vector
+from support import formulas
 from support.gpu import unset
 
 WIDTH, VOCABULARY, TOP_K = 301, 2 * logits.STRETCH + 5, 64
@@ -13,7 +14,8 @@ SUMMARY = logits.summary_size(TOP_K)
 
 @pytest.fixture(scope="module")
 def run(gpu):
-    kernels = {name: getattr(rows, name)(WIDTH) for name in ("add", "swiglu", "take_rows")}
+    kernels = {f"formula_{name}": rows.elementwise(op) for name, (op, _) in formulas.CASES.items()}
+    kernels["take_rows"] = rows.take_rows(WIDTH)
     kernels["norm"] = rows.rms_norm(WIDTH, 1e-5, False)
     kernels["stretches"] = logits.summarize_stretches(VOCABULARY, TOP_K)
     return gpu.load(kernels | {"merge": logits.merge_summaries(3, TOP_K)})
@@ -31,11 +33,13 @@ def test_norm_matches_numpy_and_turns_an_overflow_into_nan(run):
     assert np.isnan(found[3]).all()
 
 
-def test_add_gate_and_selection_match_numpy(run):
-    x, y = 60 * random(0, 3, WIDTH), random(1, 3, WIDTH)
-    np.testing.assert_array_equal(run("add", x, y, unset(3, WIDTH))[-1], x + y)
-    gated = run("swiglu", x, y, unset(3, WIDTH))[-1]
-    np.testing.assert_allclose(gated, x / (1 + np.exp(-x.astype(float))) * y, rtol=1e-5, atol=1e-30)
+@pytest.mark.parametrize("name", formulas.CASES)
+def test_a_formula_matches_numpy_and_keeps_nan(run, name):
+    formulas.check(name, lambda inputs, shape: run(f"formula_{name}", *inputs, unset(*shape))[-1])
+
+
+def test_rows_are_selected(run):
+    x = random(0, 3, WIDTH)
     np.testing.assert_array_equal(run("take_rows", x, np.int32([2, 0]), unset(2, WIDTH))[-1], x[[2, 0]])
 
 

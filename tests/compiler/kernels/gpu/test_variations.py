@@ -7,7 +7,7 @@ from precast.compiler.kernels.gpu import attention, pages, rope, rows
 from precast.compiler.kernels.layouts import PageLayout
 from precast.compiler.weights.quantization.encode import encode_vector
 from support.gpu import unset
-from support.mixtures import gelu, random
+from support.mixtures import random
 
 HEAD, TURNING, WINDOW, LENGTH = 20, 14, 37, 1100
 LAYOUT = PageLayout("f32", 1, 1, HEAD)
@@ -18,15 +18,11 @@ def run(gpu):
     return gpu.load(
         {
             "head_norm": rows.head_norm(3 * HEAD, HEAD, 1e-3),
-            "scale_rows": rows.scale(HEAD, 2.5),
-            "geglu_rows": rows.geglu(HEAD),
-            "clamped": rows.clamped_swiglu(HEAD, 0.7),
-            "gate_by_head": rows.sigmoid_gate(3, 3 * HEAD),
             "arrange": rows.arrange(
                 (3 * 300, 3 * 2), 3, ((0, 140, 19, 2), (None, 5, 0, 1), (1, 2, 0, 1), (0, 3, 0, 1))
             ),
             "rotations": rope.rotations(TURNING, 1.25),
-            "rope": rope.rope(3, HEAD, TURNING),
+            "rope": rope.apply_rope(3, HEAD, TURNING),
             "append": pages.append(LAYOUT),
             "attend": attention.attend_splits(LAYOUT, 1, HEAD**-0.5, WINDOW),
             "merge": attention.merge_splits(1, HEAD),
@@ -34,25 +30,11 @@ def run(gpu):
     )
 
 
-def test_row_kernels_match_numpy(run):
+def test_a_norm_of_each_head_matches_numpy(run):
     x, weights = random(0, 4, 3, HEAD), random(1, HEAD)
     found = run("head_norm", x.reshape(4, -1), encode_vector(weights), unset(4, 3 * HEAD))[-1]
     expected = x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-3) * weights
     np.testing.assert_allclose(found, expected.reshape(4, -1), atol=1e-5)
-    gates, values = random(2, 4, HEAD) * np.float32([[1], [4], [30], [1e6]]), random(3, 4, HEAD)
-    assert np.array_equal(run("scale_rows", gates, unset(4, HEAD))[-1], gates * 2.5)
-    found = run("geglu_rows", gates, values, unset(4, HEAD))[-1]
-    np.testing.assert_allclose(found, gelu(gates.astype(float)) * values, atol=1e-5, rtol=1e-5)
-
-
-def test_clamped_and_sigmoid_gates_match_numpy_and_keep_nan(run):
-    gates, values = random(0, 4, HEAD) * np.float32([[1], [4], [100], [1]]), random(1, 4, 3, HEAD)
-    gates[3, 0], values[3, 1, 5] = np.nan, np.nan
-    sigmoids = 1 / (1 + np.exp(-gates.astype(float)))
-    found = run("clamped", gates, values[:, 1], unset(4, HEAD))[-1]
-    np.testing.assert_allclose(found, np.minimum(gates * sigmoids, 0.7) * values[:, 1].clip(-0.7, 0.7), atol=1e-6)
-    found = run("gate_by_head", gates[:, :3], values.reshape(4, -1), unset(4, 3 * HEAD))[-1]
-    np.testing.assert_allclose(found, (sigmoids[:, :3, None] * values).reshape(4, -1), atol=1e-6)
 
 
 def test_heads_are_arranged_from_runs_of_columns(run):

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from precast.compiler.formats import Packing
 from precast.compiler.weights.quantization.decode import decode_matrix
-from precast.compiler.weights.quantization.formats import Packing
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.device.cpu import NativeLibrary

@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from precast.compiler.formats import F32, packed_size
 from precast.compiler.kernels.builder import Expr, PrimFunc, size
 from precast.compiler.kernels.gpu.builder import Array, Builder, Thread
+from precast.compiler.kernels.gpu.functions import sigmoid
 from precast.compiler.kernels.gpu.primitives import (
     WARP,
     divide,
@@ -24,7 +24,6 @@ from precast.compiler.kernels.gpu.primitives import (
     quotient,
     real,
     select,
-    sigmoid,
     smaller,
     to_bits,
     word,
@@ -85,14 +84,14 @@ def route(experts: int, chosen: int, renormalize: bool) -> PrimFunc:
 def route_in_groups(experts: int, chosen: int, renormalize: bool, groups: int, kept: int, scale: float) -> PrimFunc:
     builder, tokens = Builder(), size("tokens")
     inputs = builder.tensor("logits", (tokens, experts), "float32")
-    bias = builder.tensor("bias", (packed_size((experts,), F32),), "uint8")
+    bias = builder.vector("bias", experts)
     choices = builder.tensor("choices", (tokens, chosen), "int32")
     shares = builder.tensor("shares", (tokens, chosen), "float32")
     with builder.launch(tokens, warps=min(-(-experts // WARP), 8)) as thread:
         logits, best = (inputs + 4 * experts * thread.x).pin(), builder.shared(chosen)
         keys = builder.shared(experts, "int32")
         with thread.share(experts) as expert:
-            keys[expert] = _key(builder.let(sigmoid(logits.real(expert)) + bias.real(expert)))
+            keys[expert] = _key(builder.let(sigmoid(builder, logits.real(expert)) + bias.real(expert)))
         builder.barrier()
         if kept < groups:
             _drop_groups(thread, keys, groups, experts // groups, kept)
@@ -101,7 +100,7 @@ def route_in_groups(experts: int, chosen: int, renormalize: bool, groups: int, k
             with builder.when(rank < chosen):
                 (choices + 4 * (thread.x * chosen + rank)).store(expert)
                 # Zero times the score carries a NaN of the bias into the share.
-                best[rank] = fma(_score(keys[expert]), 0, sigmoid(logits.real(expert)))
+                best[rank] = fma(_score(keys[expert]), 0, sigmoid(builder, logits.real(expert)))
         builder.barrier()
         with thread.share(chosen) as slot:
             share = best[slot]
@@ -130,10 +129,10 @@ def _drop_groups(thread: Thread, keys: Array, groups: int, members: int, kept: i
     builder.barrier()
 
 
-def choose_all(experts: int) -> PrimFunc:
+def choose_all(chosen: int) -> PrimFunc:
     builder, tokens = Builder(), size("tokens")
     builder.tensor("positions", (tokens,), "int32")
-    choices = builder.tensor("choices", (tokens, experts), "int32")
-    with builder.launch(tokens, warps=1) as thread, thread.share(experts) as expert:
-        (choices + 4 * (thread.x * experts + expert)).store(expert)
+    choices = builder.tensor("choices", (tokens, chosen), "int32")
+    with builder.launch(tokens, warps=1) as thread, thread.share(chosen) as expert:
+        (choices + 4 * (thread.x * chosen + expert)).store(expert)
     return builder.finish()

@@ -22,7 +22,7 @@ from precast.compiler.formats import (
 from precast.compiler.kernels.builder import Builder, Expr, Pointer, Register, index, quotient
 from precast.compiler.kernels.cpu import activations
 from precast.compiler.kernels.cpu.instructions import Codes, InstructionSet
-from precast.compiler.kernels.cpu.vectors import (
+from precast.compiler.kernels.cpu.primitives import (
     constant,
     convert,
     fma,
@@ -164,7 +164,7 @@ class IntegerPanel(Panel):
         return lambda *arguments: self._accumulate(read, *arguments)
 
     def group(self, number: Expr) -> Group:
-        """Decode one block, as `quantization/formats.py` lays it out."""
+        """Decode one block, as `formats.py` lays it out."""
         builder, packing = self.builder, self.packing
         spans = quotient(number, packing.span) if packing.format.factor_columns else 0
         block = builder.let((spans + 1) * packing.tile_header + number * packing.block_bytes)

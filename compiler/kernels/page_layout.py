@@ -1,1 +1,0 @@
-from precast.compiler.kernels.layouts import *  # noqa: F403

@@ -1,1 +1,0 @@
-from precast.compiler.formats import *  # noqa: F403

@@ -1,0 +1,218 @@
+"""Ops that carry information between tokens: RoPE, attention and its pages, and recurrent state."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import relax
+
+from precast.models.ops.declaration import Op, Tensor, Weight, rows_of, width_of
+from precast.models.rope import Rope
+
+
+def _frequencies(rope: Rope) -> Tensor:
+    return relax.const(np.array(rope.frequencies, np.float32))
+
+
+class Rotations(Op, frozen=True):
+    head_size: int
+    magnitude: float
+
+
+def rotations(positions: Tensor, rope: Rope) -> Tensor:
+    """For each position, the cosines and then the sines of its angles, times the rotation's magnitude."""
+    size = 2 * len(rope.frequencies)
+    return Rotations(size, rope.magnitude)([positions, _frequencies(rope)], rows_of(positions, size))
+
+
+class ApplyRope(Op, frozen=True):
+    heads: int
+    head_size: int
+    turning: int
+
+
+def rope(x: Tensor, rotations: Tensor, head_size: int) -> Tensor:
+    """Rotate each head of x [tokens, heads * head size]."""
+    return ApplyRope(width_of(x) // head_size, head_size, width_of(rotations))([x, rotations], x.ty)
+
+
+@dataclass(frozen=True)
+class PageShape:
+    """What a page of one cache group holds: keys and values of one type, for some layers."""
+
+    dtype: str
+    layers: int
+    heads: int
+    head_size: int
+    latent: int = 0
+    """Where there are no values: how many of a key's last dimensions serve as them."""
+
+
+class Append(Op, frozen=True):
+    in_place = True
+    layout: PageShape
+    layer: int
+
+
+def append(pool: Tensor, keys: Tensor, values: Tensor, slots: Tensor, *, pages: PageShape, layer: int) -> Tensor:
+    return Append(pages, layer)([pool, keys, values, slots], pool.ty)
+
+
+def append_latent(pool: Tensor, keys: Tensor, slots: Tensor, *, pages: PageShape, layer: int) -> Tensor:
+    """Like `append`, for one key a token whose last dimensions, the latent, are also its value."""
+    return Append(pages, layer)([pool, keys, slots], pool.ty)
+
+
+class CopyPages(Op, frozen=True):
+    in_place = True
+    layout: PageShape
+
+
+def copy_pages(pool: Tensor, sources: Tensor, destinations: Tensor, *, pages: PageShape) -> Tensor:
+    return CopyPages(pages)([pool, sources, destinations], pool.ty)
+
+
+class RotateKeys(Op, frozen=True):
+    in_place = True
+    layout: PageShape
+    pairs: int
+
+
+def rotate_keys(pool: Tensor, slots: Tensor, distance: Tensor, rope: Rope, *, pages: PageShape) -> Tensor:
+    return RotateKeys(pages, len(rope.frequencies))([pool, slots, distance, _frequencies(rope)], pool.ty)
+
+
+class Attention(Op, frozen=True):
+    layout: PageShape
+    layer: int
+    heads: int
+    scale: float
+    window: int | None
+
+
+def attention(
+    queries: Tensor, pool: Tensor, *sequences: Tensor, pages: PageShape, layer: int, scale: float, window: int | None
+) -> Tensor:
+    """Causal attention of each sequence's last tokens over its cached positions, or the last `window` of them.
+
+    `sequences` are the query starts, the KV lengths and the page table.
+    """
+    op = Attention(pages, layer, width_of(queries) // pages.head_size, scale, window)
+    return op([queries, pool, *sequences], queries.ty)
+
+
+class LatentAttention(Op, frozen=True):
+    layout: PageShape
+    layer: int
+    heads: int
+    scale: float
+
+
+def latent_attention(
+    queries: Tensor, pool: Tensor, *sequences: Tensor, width: int, pages: PageShape, layer: int, scale: float
+) -> Tensor:
+    """Causal attention of heads that all share one key. Each gives a mix of latents, `width` values in all."""
+    op = LatentAttention(pages, layer, width_of(queries) // pages.head_size, scale)
+    return op([queries, pool, *sequences], rows_of(queries, width))
+
+
+class CachelessAttention(Op, frozen=True):
+    """softmax(scale * queries @ keys.T + biases) @ values, for at most `context` tokens that all see each other.
+
+    It reads queries, keys and values, and then each bias [heads, queries, keys].
+    """
+
+    heads: int
+    head_size: int
+    context: int
+    scale: float
+    biases: tuple[tuple[bool, ...], ...]
+    """For each, which of its axes it varies along. The others have an extent of 1."""
+
+
+@dataclass(frozen=True)
+class DeltaState:
+    """A group of layers that each keep a matrix for every value head, and the last inputs of a convolution."""
+
+    layers: int
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+
+    @property
+    def channels(self) -> int:
+        """Queries, then keys, then values."""
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+
+@dataclass(frozen=True)
+class StateSlots:
+    """Where each sequence's state is read from and written to. An op that takes these writes its own part of a slot.
+
+    A `state_in` of 0 stands for zeros. It may equal the `state_out`, or be shared with other sequences if it does not.
+    """
+
+    shape: DeltaState
+    pool: Tensor
+    query_starts: Tensor
+    state_in: Tensor
+    state_out: Tensor
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.pool, self.query_starts, self.state_in, self.state_out]
+
+
+class Convolve(Op, frozen=True):
+    layout: DeltaState
+    layer: int
+    widths: tuple[int, ...]
+
+
+def convolve(parts: Sequence[tuple[Tensor, Weight]], slots: StateSlots, *, layer: int) -> Tensor:
+    """SiLU of a causal convolution of each channel by itself. The last tap multiplies the token's own input.
+
+    The parts, each an input followed by its taps, lie side by side in the result.
+    """
+    op = Convolve(slots.shape, layer, tuple(width_of(x) for x, _ in parts))
+    return op([*(value for part in parts for value in part), *slots.tensors], rows_of(parts[0][0], sum(op.widths)))
+
+
+class DeltaRule(Op, frozen=True):
+    layout: DeltaState
+    layer: int
+    decays: int
+    floor: float | None
+    tiled: bool
+
+
+def delta_rule(
+    mixed: Tensor,
+    strengths: Tensor,
+    decays: Tensor,
+    log_rates: Weight,
+    decay_bias: Weight,
+    slots: StateSlots,
+    *,
+    layer: int,
+    floor: float | None,
+    tiled: bool,
+) -> Tensor:
+    """The gated delta rule. Token by token, each value head's matrix S [key size, value size] does this:
+
+        q, k = each over sqrt(its sum of squares + 1e-6), and q over sqrt(key size) as well
+        S    = S * exp(g)
+        S    = S + outer(k, sigmoid(strength) * (v - k @ S))
+        out  = q @ S
+
+    `mixed` is what `convolve` gives. `strengths` and `log_rates` have a value for each value head. `decays` and their
+    bias have one too, or one for each row of its S. With x = decay + bias and rate = exp(log rate), g is
+    -rate * softplus(x), or floor * sigmoid(rate * x) where there is a `floor`, which is negative.
+
+    A key head serves a run of value heads. If `tiled`, value head h has key head h % key heads instead.
+    """
+    inputs = [mixed, strengths, decays, log_rates, decay_bias, *slots.tensors]
+    result = rows_of(mixed, slots.shape.value_heads * slots.shape.value_size)
+    return DeltaRule(slots.shape, layer, width_of(decays), floor, tiled)(inputs, result)
