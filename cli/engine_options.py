@@ -24,7 +24,12 @@ _OPTIONS = (
         metavar="N",
         help="Tokens that the cache holds, for all requests together.  [default: what fits; 32768 at most on a CPU]",
     ),
-    click.option("--max-batch-tokens", type=int, metavar="N", help="Most tokens of one step.  [default: the bundle's]"),
+    click.option(
+        "--max-batch-tokens",
+        type=int,
+        metavar="N",
+        help="Most tokens of one step.  [default: 32 a thread, from 128 to 512; 512 on a GPU]",
+    ),
     click.option(
         "--cache-reuse",
         type=int,
@@ -35,9 +40,9 @@ _OPTIONS = (
     click.option(
         "--speculation/--no-speculation",
         default=True,
-        help="Guess tokens ahead and verify them, which changes no answer.  [default: on]",
+        help="Draft tokens ahead and verify them, which changes no answer.  [default: on]",
     ),
-    click.option("--draft", metavar="MODEL", help="Guess with a small model that has the same tokenizer."),
+    click.option("--draft", metavar="MODEL", help="Draft with a small model that has the same tokenizer."),
     click.option("--mlock", is_flag=True, help="Pin the weights in memory."),
     click.option("--device", type=int, metavar="N", help="Which GPU runs a CUDA or Metal bundle.  [default: 0]"),
 )

@@ -10,9 +10,7 @@ import webencodings
 from precast.cli.conversation import Conversation, repl
 from precast.cli.engine_options import engine_options
 from precast.cli.options import model_options, resolve_model
-from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.bundle.files import Contents
-from precast.runtime.bundle.manifest import KVType, Quantization
 from precast.runtime.errors import RequestError
 from precast.runtime.model import Model, Options
 from precast.runtime.request import Sampling
@@ -43,26 +41,15 @@ _FALLBACK_TEMPERATURE = 0.6
 @click.option("-v", "--verbose", is_flag=True, help="Say what was loaded, and each answer's speed and seed.")
 @engine_options
 def command(
-    model: str,
-    quant: Quantization | None,
-    kv_dtype: KVType | None,
-    revision: str | None,
-    calibration: str | None,
-    lora: str | None,
-    long_context: bool,
-    prompt: str | None,
-    system: str | None,
-    raw: bool,
-    verbose: bool,
-    settings: EngineSettings,
-    **flags: Any,
+    prompt: str | None, system: str | None, raw: bool, verbose: bool, settings: EngineSettings, **flags: Any
 ) -> None:
     """Answer PROMPT, or start a chat when there is none.
 
     MODEL is a bundle, a Hugging Face id or a folder of safetensors. A PROMPT of - is read from standard input.
     Sampling flags that are left out take the model's own defaults.
     """
-    options = {name: value for name, value in flags.items() if value is not None}
+    source = {name: value for name, value in flags.items() if name not in Options.__optional_keys__}
+    options = {name: value for name, value in flags.items() if name not in source and value is not None}
     # A mistyped value is refused before a model is downloaded and compiled.
     Sampling(**{field.name: options[field.name] for field in dataclasses.fields(Sampling) if field.name in options})
     if raw and system is not None:
@@ -75,10 +62,11 @@ def command(
     if prompt == "":
         raise RequestError("The prompt is empty. Give some text, or leave PROMPT out to chat.")
 
-    path = resolve_model(model, quant, kv_dtype, revision, calibration, lora, long_context)
-    if Contents(path).encoder():
-        Bundle.open(path).require_decoder()
-    if not Contents(path).manifest.text.sampling_defaults:
+    model, path = source["model"], resolve_model(**source)
+    manifest = Contents(path).manifest
+    # A bundle that generates no text is refused before it is loaded.
+    _ = manifest.decoder
+    if not manifest.text.sampling_defaults:
         options.setdefault("temperature", _FALLBACK_TEMPERATURE)
     with Model(path, **dataclasses.asdict(settings)) as loaded:
         if verbose or prompt is None:

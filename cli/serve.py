@@ -15,16 +15,16 @@ from precast.cli.engine_options import engine_options
 from precast.cli.options import model_options, resolve_model
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.bundle.files import Contents
-from precast.runtime.engine.embedder import Embedder
-from precast.runtime.engine.engine import Engine, EngineSettings
+from precast.runtime.engine.components import LoadedModel
 from precast.runtime.errors import PrecastError, SettingsError
+from precast.runtime.settings import EngineSettings
 from precast.server.app import create_app
 from precast.server.http.access import KEY_VARIABLE, Access, is_loopback, read_key, read_origins
 from precast.server.http.listener import listen, serve, url_of
-from precast.server.http.queue import GRACE_PERIOD, MAX_QUEUE, Traffic
-from precast.server.protocols.embeddings import EncoderBackend
+from precast.server.http.queue import GRACE_PERIOD, MAX_QUEUE, RequestQueue
+from precast.server.local import LocalClient
 from precast.server.served import EngineClient, ServedModel
-from precast.server.startup import prepare, read_template
+from precast.server.startup import prepare_process, read_template
 
 _say = functools.partial(click.echo, err=True)
 
@@ -122,8 +122,8 @@ def command(
         hosts = tuple(name.lower() for name in (host, *allow_host))
         access = Access(api_key=api_key, origins=allow_origin, hosts=hosts if loopback else None)
         path = resolve_model(**source)
-        if chat_template and (contents := Contents(path)).encoder():
-            raise click.UsageError(f"--chat-template has no use for {contents.manifest.name}, which is an encoder.")
+        if chat_template and not (manifest := Contents(path).manifest).components.decoder:
+            raise click.UsageError(f"--chat-template has no use for {manifest.name}, which is an encoder.")
         running: contextlib.AbstractContextManager[tuple[EngineClient, ServedModel]]
         if replicas:
             from precast.server.cluster.on_ray.launch import Launch
@@ -141,35 +141,27 @@ def command(
             ).running(_say)
         else:
             running = _in_this_process(Bundle.open(path), settings, alias, chat_template)
-        with running as (backend, model):
-            traffic = Traffic(max_queue)
-            app = create_app(backend, model, traffic, access)
-            prepare(backend)
+        with running as (engine, model):
+            queue = RequestQueue(max_queue)
+            app = create_app(engine, model, queue, access)
+            prepare_process()
             if not loopback and api_key is None:
                 _say(f"Warning: anyone who can reach this address can use it. Set --api-key or {KEY_VARIABLE}.")
             logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
             logging.getLogger("precast").setLevel(logging.INFO)
             announcement = f"Listening on {url_of(listener)}"
-            serve(app, listener, traffic, grace_period, lambda: _say(announcement))
+            serve(app, listener, queue, grace_period, lambda: _say(announcement))
 
 
 @contextlib.contextmanager
 def _in_this_process(
     bundle: Bundle, settings: EngineSettings, alias: str | None, template: str | None
 ) -> Iterator[tuple[EngineClient, ServedModel]]:
-    backend: Engine | EncoderBackend
-    if bundle.encoder:
-        backend = EncoderBackend(Embedder(bundle, settings), alias)
-        model = backend.model
-    else:
-        backend = Engine(bundle, settings)
-        model = ServedModel.of(
-            bundle.manifest, backend.tokenizer, backend.context, alias, template or bundle.chat_template
-        )
-    with contextlib.closing(backend):
-        for line in backend.describe():
-            _say(line)
-        yield backend, model
+    loaded = LoadedModel(bundle, settings)
+    with contextlib.closing(LocalClient(loaded)) as engine:
+        _say("\n".join(loaded.describe()))
+        template = template or bundle.chat_template
+        yield engine, ServedModel.of(bundle.manifest, loaded.tokenizer, loaded.context, alias, template)
 
 
 def _require_ray(settings: EngineSettings, local: bool) -> None:

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self, TypedDict, Unpack, cast, overload
+from typing import Any, Literal, TypedDict, Unpack, cast, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +20,8 @@ from precast.runtime.chat.messages import read_message
 from precast.runtime.chat.prompts import Chat, GenerationOptions, Job, Prompter, completion_job
 from precast.runtime.chat.template import ChatTemplate
 from precast.runtime.chat.tokenizer import Tokenizer
-from precast.runtime.engine.embedder import Embedder, is_one_input
-from precast.runtime.engine.engine import Engine
+from precast.runtime.engine.components import LoadedModel
+from precast.runtime.engine.embedder import is_one_input
 from precast.runtime.engine.step import Result
 from precast.runtime.errors import GenerationError, RequestError
 from precast.runtime.request import Logprob, TokenEvent
@@ -106,14 +106,14 @@ class _Reader:
         )
 
 
-class Stream(Iterator[str]):
+class Stream(Iterator[str], contextlib.AbstractContextManager["Stream"]):
     """The text of an answer as it comes. Closing it, or dropping it, stops the work."""
 
     def __init__(self, model: "Model", reader: _Reader) -> None:
         # Keeps the engine open for a caller who holds only the stream.
         self._model = model
         self._reader = reader
-        self._events = model._engine.generate_blocking(reader.plain.request)
+        self._events = model._loaded.engine.generate_blocking(reader.plain.request)
 
     def __next__(self) -> str:
         for event in self._events:
@@ -132,14 +132,11 @@ class Stream(Iterator[str]):
     def close(self) -> None:
         self._events.close()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *exception: object) -> None:
         self.close()
 
 
-class Model:
+class Model(contextlib.AbstractContextManager["Model"]):
     """A loaded bundle. Calls from several threads are batched together, and none changes another's answer."""
 
     def __init__(
@@ -167,14 +164,8 @@ class Model:
             mlock=mlock,
             device=device,
         )
-        bundle = Bundle.open(path)
-        self._loaded = Embedder(bundle, settings) if bundle.encoder else Engine(bundle, settings)
+        self._loaded = LoadedModel(Bundle.open(path), settings)
         weakref.finalize(self, self._loaded.close)
-
-    @property
-    def _engine(self) -> Engine:
-        self._loaded.bundle.require_decoder()
-        return cast(Engine, self._loaded)
 
     @property
     def context(self) -> int:
@@ -191,10 +182,7 @@ class Model:
 
     def encode(self, prompt: str | Messages) -> list[int]:
         """Return the ids that `generate` or `embed` reads for a text, or `chat` for some messages."""
-        if isinstance(prompt, str):
-            loaded = self._loaded
-            return loaded.tokenize(prompt) if isinstance(loaded, Embedder) else loaded.tokenizer.encode(prompt)
-        return self._prompter.encode(_chat(prompt))
+        return self._loaded.tokenize(prompt) if isinstance(prompt, str) else self._prompter.encode(_chat(prompt))
 
     @overload
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion: ...  # type: ignore[overload-overlap]
@@ -218,10 +206,7 @@ class Model:
 
     def embed(self, inputs: Prompt | Sequence[Prompt]) -> NDArray[np.float32]:
         """Return an encoder's vector for a text or a list of token ids, or a row for each of a list of those."""
-        embedder = self._loaded
-        if not isinstance(embedder, Embedder):
-            name = embedder.bundle.manifest.name
-            raise RequestError(f"{name} generates text, and gives no embeddings. Load an ONNX encoder's bundle.")
+        embedder = self._loaded.embedder
         vectors = [embedder.embed(ids) for ids in list(embedder.prepare_all(inputs))]
         return vectors[0] if is_one_input(inputs) else np.array(vectors, np.float32).reshape(-1, embedder.dimensions)
 
@@ -229,18 +214,15 @@ class Model:
         """Stop the engine. Unfinished calls raise `GenerationError`."""
         self._loaded.close()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *exception: object) -> None:
         self.close()
 
     @functools.cached_property
     def _prompter(self) -> Prompter:
-        bundle = self._engine.bundle
+        bundle = self._loaded.engine.bundle
         if bundle.chat_template is None:
             raise RequestError(f"{bundle.manifest.name} has no chat template. Give it plain text.", "messages")
-        return Prompter(ChatTemplate(bundle.chat_template, bundle.manifest.text.special_tokens), self._engine.tokenizer)
+        return Prompter(ChatTemplate(bundle.chat_template, bundle.manifest.text.special_tokens), self._loaded.tokenizer)
 
     def _start_chat(self, messages: Messages, options: Options) -> _Reader:
         return self._checked(self._prompter.job(_chat(messages), self._options(options)))
@@ -257,19 +239,19 @@ class Model:
         if unknown := options.keys() - Options.__optional_keys__:
             raise TypeError(f"Unknown option {min(unknown)!r}. The options are: {', '.join(Options.__annotations__)}.")
         rest: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-        defaults = self._engine.default_sampling
+        defaults = self._loaded.engine.default_sampling
         sampling = {field.name: rest.pop(field.name) for field in dataclasses.fields(defaults) if field.name in rest}
         return GenerationOptions(sampling=dataclasses.replace(defaults, **sampling), **rest)
 
     def _checked(self, job: Job) -> _Reader:
-        self._engine.check(job.requests[0])
-        return _Reader(job, self._engine.tokenizer)
+        self._loaded.engine.check(job.requests[0])
+        return _Reader(job, self._loaded.tokenizer)
 
     def _complete(self, readers: list[_Reader]) -> list[Completion]:
         results: queue.SimpleQueue[tuple[_Reader, Result]] = queue.SimpleQueue()
 
         def submit(reader: _Reader) -> Callable[[], None]:
-            return self._engine.submit(reader.plain.request, lambda result: results.put((reader, result)))
+            return self._loaded.engine.submit(reader.plain.request, lambda result: results.put((reader, result)))
 
         with contextlib.ExitStack() as on_exit:
             unfinished = {reader: on_exit.callback(submit(reader)) for reader in readers}

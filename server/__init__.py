@@ -1,1 +1,1 @@
-"""HTTP protocols, each a translation to and from the types of the engine."""
+"""The HTTP server: protocols in front of one model, which runs in this process or on a cluster."""

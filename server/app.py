@@ -17,14 +17,13 @@ from precast.runtime.errors import RequestError
 from precast.server.errors import ApiError, json_response
 from precast.server.http.access import Access, Guard
 from precast.server.http.endpoint import Endpoint, Service, Translate
-from precast.server.http.queue import Traffic, shutting_down
+from precast.server.http.queue import RequestQueue, shutting_down
 from precast.server.metrics import Metrics, Monitor
-from precast.server.protocols import anthropic, chat, completions, responses, tokens
-from precast.server.protocols.embeddings import Encodes
+from precast.server.protocols import anthropic, chat, completions, embeddings, responses, tokens
 from precast.server.protocols.fields import Document
 from precast.server.served import EngineClient, Remote, ServedModel
 
-_PLANNING_THREADS = 4
+_TRANSLATING_THREADS = 4
 
 _PAGE_FILES = {
     "/": ("index.html", "text/html"),
@@ -38,37 +37,43 @@ _PAGE_HEADERS = {
 }
 
 
+def _no_generation(data: bytes, model: ServedModel) -> Document:
+    raise RequestError(f"{model.name} is an encoder, and generates no text. Use /v1/embeddings.", "model")
+
+
 def _no_embeddings(data: bytes, model: ServedModel) -> Document:
     raise RequestError(f"{model.name} generates text, and gives no embeddings. Serve an ONNX encoder.", "model")
 
 
-_POST_ROUTES: dict[str, Translate] = {
+_GENERATING_ROUTES: dict[str, Translate] = {
     "/v1/chat/completions": chat.create,
     "/v1/completions": completions.create,
     "/v1/responses": responses.create,
     "/v1/responses/input_tokens": responses.input_tokens,
     "/v1/messages": anthropic.create,
     "/v1/messages/count_tokens": anthropic.count_tokens,
-    "/v1/embeddings": _no_embeddings,
+    "/apply-template": chat.apply_template,
+}
+_POST_ROUTES: dict[str, Translate] = {
+    **_GENERATING_ROUTES,
+    "/v1/embeddings": embeddings.create,
     "/tokenize": tokens.tokenize,
     "/detokenize": tokens.detokenize,
-    "/apply-template": chat.apply_template,
 }
 
 
-def create_app(backend: EngineClient, model: ServedModel, traffic: Traffic, access: Access) -> Starlette:
-    service = Service(backend, model, traffic, ThreadPoolExecutor(_PLANNING_THREADS, "precast-plan"))
-    metrics, card = Metrics(backend), _model_card(model)
-    posts = _POST_ROUTES
-    if isinstance(backend, Encodes):
-        kept: dict[str, Translate] = {path: posts[path] for path in ("/tokenize", "/detokenize")}
-        posts = {**dict.fromkeys(posts, backend.refuse), **kept, "/v1/embeddings": backend.create}
+def create_app(engine: EngineClient, model: ServedModel, queue: RequestQueue, access: Access) -> Starlette:
+    service = Service(engine, model, queue, ThreadPoolExecutor(_TRANSLATING_THREADS, "precast-translate"))
+    metrics, card = Metrics(engine), _model_card(model)
+    posts = _POST_ROUTES | ({} if model.generates else dict.fromkeys(_GENERATING_ROUTES, _no_generation))
+    if not model.embeds:
+        posts["/v1/embeddings"] = _no_embeddings
 
     async def health(request: Request) -> Response:
         service.require_health()
-        if traffic.draining:
+        if queue.draining:
             raise shutting_down()
-        if isinstance(backend, Remote) and not await backend.survey():
+        if isinstance(engine, Remote) and not await engine.poll():
             raise ApiError(503, "No replica is running. Requests wait for Ray to start one.", code="no_replica")
         return json_response({"status": "ok"})
 
@@ -82,8 +87,8 @@ def create_app(backend: EngineClient, model: ServedModel, traffic: Traffic, acce
         return json_response(card)
 
     async def report(request: Request) -> Response:
-        if isinstance(backend, Remote):
-            await backend.survey()
+        if isinstance(engine, Remote):
+            await engine.poll()
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     routes = [

@@ -1,6 +1,5 @@
 """Prometheus metrics, and one log line for each request."""
 
-import logging
 import time
 from collections.abc import Collection, Iterator
 from urllib.parse import quote
@@ -10,15 +9,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from precast.server.errors import ApiError
+from precast.server.errors import ApiError, logger
 from precast.server.protocols.replies import Reply
 from precast.server.served import EngineClient, Remote
 
 # Where an endpoint leaves, in its scope, what became of the request.
 REPLY_KEY = "precast.reply"
 ERROR_KEY = "precast.error"
-
-logger = logging.getLogger("precast.server")
 
 _GAUGES = {
     "waiting": ("requests_waiting", "Answers in the queue."),
@@ -32,21 +29,21 @@ COUNTERS = {
     "cached_tokens": "Tokens of prompts that came from the prefix cache.",
     "generated_tokens": "Tokens generated.",
     "preemptions": "Times that an answer gave up its pages.",
-    "drafted_tokens": "Tokens guessed by speculation.",
-    "accepted_tokens": "Guessed tokens that proved right.",
+    "drafted_tokens": "Draft tokens proposed by speculation.",
+    "accepted_tokens": "Draft tokens that were accepted.",
 }
 
 
 class _EngineCollector(Collector):
-    def __init__(self, backend: EngineClient) -> None:
-        self._backend = backend
+    def __init__(self, engine: EngineClient) -> None:
+        self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
-        backend, stats = self._backend, self._backend.stats()
-        healthy = backend.reachable if isinstance(backend, Remote) else backend.healthy
+        engine, stats = self._engine, self._engine.stats()
+        healthy = engine.reachable if isinstance(engine, Remote) else engine.healthy
         yield GaugeMetricFamily("precast_healthy", "1 while an engine runs.", healthy)
-        if isinstance(backend, Remote):
-            yield from backend.collect()
+        if isinstance(engine, Remote):
+            yield from engine.collect()
         for field, (name, description) in _GAUGES.items():
             yield GaugeMetricFamily(f"precast_{name}", description, getattr(stats, field))
         for field, description in COUNTERS.items():
@@ -54,9 +51,9 @@ class _EngineCollector(Collector):
 
 
 class Metrics:
-    def __init__(self, backend: EngineClient) -> None:
+    def __init__(self, engine: EngineClient) -> None:
         self.registry = CollectorRegistry()
-        self.registry.register(_EngineCollector(backend))
+        self.registry.register(_EngineCollector(engine))
         ProcessCollector(registry=self.registry)
         self.requests = Counter("precast_http_requests", "Requests ended.", ["route", "status"], registry=self.registry)
         self.first_token = Histogram(

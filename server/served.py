@@ -1,8 +1,8 @@
-"""All that the server knows of the model behind it."""
+"""All that the server knows of the model behind it: its description, and the interface that runs it."""
 
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self, runtime_checkable
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 from prometheus_client.core import Metric
 
@@ -10,6 +10,7 @@ from precast.runtime.bundle.manifest import Manifest
 from precast.runtime.chat.prompts import Prompter
 from precast.runtime.chat.template import ChatTemplate
 from precast.runtime.chat.tokenizer import Tokenizer
+from precast.runtime.engine.pooling import Vector
 from precast.runtime.errors import RequestError
 from precast.runtime.request import EngineStats, Request, Sampling, TokenEvent
 
@@ -23,10 +24,12 @@ class ServedModel:
     prompter: Prompter | None
     context: int
     default_sampling: Sampling
+    generates: bool = True
+    embeds: bool = False
 
     @classmethod
     def of(
-        cls, manifest: Manifest, tokenizer: Tokenizer, context: int, alias: str | None, template: str | None = None
+        cls, manifest: Manifest, tokenizer: Tokenizer, context: int, alias: str | None, template: str | None
     ) -> Self:
         return cls(
             name=alias or manifest.name,
@@ -34,6 +37,8 @@ class ServedModel:
             prompter=Prompter(ChatTemplate(template, manifest.text.special_tokens), tokenizer) if template else None,
             context=context,
             default_sampling=Sampling(**manifest.text.sampling_defaults),  # type: ignore[arg-type]
+            generates=manifest.components.decoder is not None,
+            embeds=manifest.components.text_encoder is not None,
         )
 
     def require_prompter(self) -> Prompter:
@@ -44,8 +49,18 @@ class ServedModel:
         return self.prompter
 
 
+class EmbeddingRequest(NamedTuple):
+    inputs: str | Sequence[Any]
+    dimensions: int | None
+
+
+class Embeddings(NamedTuple):
+    vectors: list[Vector]
+    tokens: int
+
+
 class EngineClient(Protocol):
-    """Turns requests into tokens: an engine in this process, or replicas. No method may block."""
+    """Runs requests, on a model in this process or on replicas. No method may block."""
 
     @property
     def healthy(self) -> bool: ...
@@ -56,18 +71,21 @@ class EngineClient(Protocol):
     def generate(self, request: Request) -> AsyncGenerator[TokenEvent, None]:
         """Yield an answer's tokens. Closing the generator cancels the request."""
 
+    async def embed(self, request: EmbeddingRequest) -> Embeddings:
+        """Return a vector for each input. All are checked before any is run."""
+
     def stats(self) -> EngineStats: ...
 
 
 @runtime_checkable
 class Remote(Protocol):
-    """What a client adds when its engines are in other processes."""
+    """What an `EngineClient` adds when its engines are in other processes."""
 
     @property
     def reachable(self) -> bool:
-        """Whether any engine answered the last survey."""
+        """Whether any engine answered the last poll."""
 
-    async def survey(self) -> bool:
+    async def poll(self) -> bool:
         """Bring `stats`, `collect` and `reachable` up to date, and return the last."""
 
     def collect(self) -> Iterator[Metric]: ...

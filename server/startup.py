@@ -1,6 +1,5 @@
 """What a process does before it serves."""
 
-import contextlib
 import gc
 import sys
 from pathlib import Path
@@ -9,10 +8,7 @@ import tokenizers
 import webencodings
 
 from precast.runtime.chat.template import ChatTemplate
-from precast.runtime.engine.engine import Engine
-from precast.runtime.errors import RequestError, SettingsError
-from precast.runtime.request import Constraint, Request
-from precast.server.served import EngineClient
+from precast.runtime.errors import SettingsError
 
 
 def read_template(path: Path) -> str:
@@ -26,13 +22,8 @@ def read_template(path: Path) -> str:
     return source
 
 
-def prepare(engine: EngineClient) -> None:
-    """Do now what would otherwise stall running streams later."""
-    if isinstance(engine, Engine):
-        # llguidance holds the GIL while it indexes the vocabulary, which the first constraint makes it do.
-        request = Request(prompt=(0,), sampling=engine.default_sampling, seed=0, max_tokens=0, constraint=Constraint())
-        with contextlib.suppress(RequestError):
-            list(engine.generate_blocking(request))
+def prepare_process() -> None:
+    """Set up the interpreter for serving, once the model has loaded."""
     # The cores belong to the kernels.
     tokenizers.set_max_threads(1)
     # The engine takes the GIL back after every kernel, and would wait 5 ms for a thread that renders a long prompt.

@@ -1,4 +1,4 @@
-"""Which replica gets a request: the one that holds the most of its prompt, unless that one is much busier."""
+"""Prefix-affinity routing: a request goes to the replica that caches most of its prompt, unless it is much busier."""
 
 import functools
 import itertools
@@ -12,11 +12,11 @@ from precast.server.cluster.messages import Attempt
 
 BLOCK_TOKENS = 16
 BUSIER_BY_FACTOR, BUSIER_BY_REQUESTS = 1.5, 2
-"""Much busier is past the idlest replica's requests times the first, plus the second."""
+"""A replica is much busier once its load passes the idlest one's times the factor, plus the requests."""
 
 
 class Affinity:
-    """A guess at each replica's cache, from the prompts sent there. A wrong guess costs time, and changes no answer."""
+    """An estimate of each replica's cache, from the prompts sent there. An error costs time, and changes no answer."""
 
     def __init__(self) -> None:
         self._blocks: dict[str, OrderedDict[bytes, None]] = {}
@@ -27,13 +27,13 @@ class Affinity:
     def rank(self, attempt: Attempt, replicas: Mapping[str, int]) -> list[str]:
         """Return the replicas that may take an attempt, the best first."""
         self._open = {other: name for other, name in self._open.items() if not (other.ended or other is attempt)}
-        kept = {name for other, name in self._open.items() if other.alone}
-        free, loads = [name for name in replicas if name not in kept], Counter(self._open.values())
-        bearable = min((loads[name] for name in free), default=0) * BUSIER_BY_FACTOR + BUSIER_BY_REQUESTS
+        reserved = {name for other, name in self._open.items() if other.alone}
+        free, loads = [name for name in replicas if name not in reserved], Counter(self._open.values())
+        most_load = min((loads[name] for name in free), default=0) * BUSIER_BY_FACTOR + BUSIER_BY_REQUESTS
         blocks = [] if attempt.alone else _blocks_of(attempt)
 
         def order(name: str) -> tuple[int, int, int]:
-            held = self._blocks.get(name, ()) if loads[name] <= bearable else ()
+            held = self._blocks.get(name, ()) if loads[name] <= most_load else ()
             matched = next((at for at, block in enumerate(blocks) if block not in held), len(blocks))
             return -matched, loads[name], self._last_turn.get(name, 0)
 
@@ -56,7 +56,7 @@ class Affinity:
 
 @functools.lru_cache(maxsize=64)
 def _blocks_of(attempt: Attempt) -> list[bytes]:
-    """Remembered, since routing one attempt asks three times."""
+    """Return the hashes of a prompt's blocks. They are cached, since routing one attempt asks three times."""
     blocks: list[bytes] = []
     if isinstance(request := attempt.work, Request):
         extend_hashes(blocks, request, array("i", request.prompt), BLOCK_TOKENS, len(request.prompt))

@@ -4,15 +4,17 @@ from dataclasses import dataclass
 
 from precast.runtime.errors import PrecastError
 from precast.runtime.request import EngineStats, Request, TokenEvent
+from precast.server.served import EmbeddingRequest, Embeddings
 
 
 @dataclass(eq=False, kw_only=True)
 class Attempt:
-    """One replica's turn at some work: an answer to generate, or the body of a request for embeddings."""
+    """One try at a request, on one replica."""
 
-    work: Request | bytes
+    work: Request | EmbeddingRequest
     fingerprint: str
     alone: bool = False
+    """Whether the replica must run nothing else meanwhile."""
     finished: bool = False
     """Set by the front end with the last result, after which there is nothing to cancel."""
     ended: bool = False
@@ -20,19 +22,21 @@ class Attempt:
 
 
 class Declined:
-    """The replica began nothing. It has another bundle, or is kept for a request that must run alone."""
+    """The replica began nothing. It has another bundle, or is reserved for a request that must run alone."""
 
 
 class Lost:
     """The replica died, or its engine stopped, with the work unfinished."""
 
 
-Message = list[TokenEvent] | dict[str, object] | PrecastError | Declined | Lost
-"""An error travels as a value, which Ray neither wraps nor logs."""
+Message = list[TokenEvent] | Embeddings | PrecastError | Declined | Lost
+"""What a replica sends back. An error travels as a value, which Ray neither wraps nor logs."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
+    """A replica's answer to a poll."""
+
     replica: str
     node: str
     process: int

@@ -72,7 +72,7 @@ class Guard:
         await app(scope, receive, send)
 
     def _check_host(self, host: str) -> None:
-        """A page can have its own name resolve to 127.0.0.1, and then looks like its own origin."""
+        """Refuse an unknown host name. By DNS rebinding, a page on another site could look like the same origin."""
         if self._access.hosts is None or not host:
             return
         try:

@@ -1,13 +1,13 @@
-"""One POST from its first byte to its last: admitted, read, planned, generated and written."""
+"""One POST from its first byte to its last: admitted, read, translated, generated and written."""
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
-from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -15,19 +15,11 @@ from precast.runtime.chat.answers import Answer
 from precast.runtime.request import TokenEvent
 from precast.server import limits
 from precast.server.errors import ApiError, json_response
-from precast.server.http.queue import Ticket, Traffic
+from precast.server.http.queue import RequestQueue, Ticket
 from precast.server.metrics import ERROR_KEY, REPLY_KEY
 from precast.server.protocols.fields import Document
-from precast.server.protocols.replies import Reply
+from precast.server.protocols.replies import Deferred, Reply
 from precast.server.served import EngineClient, ServedModel
-
-
-@dataclass(frozen=True)
-class Deferred:
-    """A result that takes work other than generating. It is cancelled if its client hangs up."""
-
-    finish: Callable[[], Awaitable[Document]]
-
 
 Translate = Callable[[bytes, ServedModel], Reply | Deferred | Document]
 """Reads a body, and returns what is left to do or the finished result."""
@@ -48,17 +40,19 @@ _STREAM_HEADERS = [
 class Service:
     """What all requests share."""
 
-    backend: EngineClient
+    engine: EngineClient
     model: ServedModel
-    traffic: Traffic
+    queue: RequestQueue
     workers: ThreadPoolExecutor
 
     def require_health(self) -> None:
-        if not self.backend.healthy:
+        if not self.engine.healthy:
             raise ApiError(503, "The engine has stopped, and the server must be restarted.", code="engine_stopped")
 
 
 class Endpoint:
+    """The ASGI application of one POST route."""
+
     def __init__(self, service: Service, translate: Translate) -> None:
         self._service = service
         self._translate = translate
@@ -78,7 +72,7 @@ class _Exchange:
 
     async def run(self, translate: Translate) -> None:
         try:
-            async with self._service.traffic.admit() as ticket:
+            async with self._service.queue.admit() as ticket:
                 body = await self._read_body()
                 watcher = asyncio.create_task(self._watch(ticket))
                 try:
@@ -92,25 +86,24 @@ class _Exchange:
                 await response(self._scope, self._receive, self._send)
 
     async def _read_body(self) -> bytes:
+        # Starlette's own limit answers in plain text, where clients expect their protocol's error.
         too_large = ApiError(413, f"The body is past the limit of {limits.BODY_BYTES:,} bytes.")
-        declared = Headers(scope=self._scope).get("content-length", "")
+        request, body = Request(self._scope, self._receive), bytearray()
+        declared = request.headers.get("content-length", "")
         if declared.isdecimal() and int(declared) > limits.BODY_BYTES:
             raise too_large
-        body = bytearray()
         try:
             async with asyncio.timeout(limits.STALL_SECONDS):
-                while True:
-                    message = await self._receive()
-                    if message["type"] == "http.disconnect":
-                        raise ApiError(HUNG_UP, "The client hung up.")
-                    body += message.get("body", b"")
+                async for chunk in request.stream():
+                    body += chunk
                     if len(body) > limits.BODY_BYTES:
                         raise too_large
-                    if not message.get("more_body"):
-                        return bytes(body)
+        except ClientDisconnect:
+            raise ApiError(HUNG_UP, "The client hung up.") from None
         except TimeoutError:
-            message_text = f"The body did not arrive within {limits.STALL_SECONDS:g} seconds."
-            raise ApiError(408, message_text, headers={"Connection": "close"}) from None
+            message = f"The body did not arrive within {limits.STALL_SECONDS:g} seconds."
+            raise ApiError(408, message, headers={"Connection": "close"}) from None
+        return bytes(body)
 
     async def _watch(self, ticket: Ticket) -> None:
         """Interrupt the request once its client has gone, or has long stopped reading."""
@@ -124,16 +117,16 @@ class _Exchange:
     async def _answer(self, translate: Translate, body: bytes, ticket: Ticket) -> Response | None:
         """Return the response, or None once it has been streamed."""
         service, loop = self._service, asyncio.get_running_loop()
-        reply = await loop.run_in_executor(service.workers, self._plan, translate, body)
+        reply = await loop.run_in_executor(service.workers, self._prepare, translate, body)
         if isinstance(reply, Response):
             return reply
-        if isinstance(reply, Deferred):
-            return await loop.run_in_executor(service.workers, json_response, await reply.finish())
+        if not isinstance(reply, Reply):
+            return await loop.run_in_executor(service.workers, json_response, await reply(service.engine))
         service.require_health()
-        service.traffic.reserve(ticket, len(reply.answers))
+        service.queue.reserve(ticket, len(reply.answers))
         self._scope[REPLY_KEY] = reply
         read = _read_one if len(reply.answers) == 1 else _read_many
-        async with aclosing(read(service.backend, reply.answers)) as tokens:
+        async with aclosing(read(service.engine, reply.answers)) as tokens:
             async for answer, token in tokens:
                 deltas = reply.read(answer, token)
                 if not reply.stream:
@@ -150,15 +143,14 @@ class _Exchange:
         await self._write(reply.closing(), more=False)
         return None
 
-    def _plan(self, translate: Translate, body: bytes) -> Reply | Deferred | Response:
+    def _prepare(self, translate: Translate, body: bytes) -> Reply | Deferred | Response:
         reply = translate(body, self._service.model)
-        if isinstance(reply, Deferred):
-            return reply
-        if not isinstance(reply, Reply):
+        if isinstance(reply, dict):
             return json_response(reply)
-        for answer in reply.answers:
-            if answer.request.choice == 0:
-                self._service.backend.check(answer.request)
+        if isinstance(reply, Reply):
+            for answer in reply.answers:
+                if answer.request.choice == 0:
+                    self._service.engine.check(answer.request)
         return reply
 
     async def _write(self, events: bytes, more: bool = True) -> None:
@@ -177,23 +169,23 @@ class _Exchange:
                     await self._write(self._streaming.failure(error), more=False)
 
 
-async def _read_one(backend: EngineClient, answers: Sequence[Answer]) -> Tokens:
+async def _read_one(engine: EngineClient, answers: Sequence[Answer]) -> Tokens:
     """Yield an answer's tokens until it finishes, which a stop string may make it do before the engine."""
     (answer,) = answers
-    async with aclosing(backend.generate(answer.request)) as events:
+    async with aclosing(engine.generate(answer.request)) as events:
         async for event in events:
             yield answer, event
             if answer.finish:
                 return
 
 
-async def _read_many(backend: EngineClient, answers: Sequence[Answer]) -> Tokens:
+async def _read_many(engine: EngineClient, answers: Sequence[Answer]) -> Tokens:
     """Do the same for several answers, in the order in which their tokens arrive."""
     queue: asyncio.Queue[tuple[Answer, TokenEvent | Exception]] = asyncio.Queue(len(answers))
 
     async def forward(answer: Answer) -> None:
         try:
-            async with aclosing(backend.generate(answer.request)) as events:
+            async with aclosing(engine.generate(answer.request)) as events:
                 async for event in events:
                     await queue.put((answer, event))
         except Exception as error:

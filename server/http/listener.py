@@ -11,12 +11,12 @@ from starlette.types import ASGIApp
 
 from precast.runtime.errors import PrecastError
 from precast.server.errors import logger
-from precast.server.http.queue import Traffic
+from precast.server.http.queue import RequestQueue
 
 _BACKLOG = 2048
 # Longer than clients and proxies keep an idle connection, so that they never send on one that is being closed.
 _KEEP_ALIVE_SECONDS = 120
-_LAST_WORDS_SECONDS = 2
+_FINAL_WRITE_SECONDS = 2
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -50,7 +50,7 @@ def url_of(listener: socket.socket) -> str:
 class _Server(uvicorn.Server):
     """The first signal stops admitting requests. The end of the grace period, or a second, ends those that remain."""
 
-    def __init__(self, app: ASGIApp, traffic: Traffic, grace_period: float, on_ready: Callable[[], None]) -> None:
+    def __init__(self, app: ASGIApp, queue: RequestQueue, grace_period: float, on_ready: Callable[[], None]) -> None:
         config = uvicorn.Config(
             app,
             # Named, or installing Ray would swap in uvloop and httptools, which come with it.
@@ -67,18 +67,18 @@ class _Server(uvicorn.Server):
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
         super().__init__(config)
-        self._traffic = traffic
+        self._queue = queue
         self._grace_period = grace_period
         self._on_ready = on_ready
-        self._impatient = False
+        self._signalled_again = False
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         self._on_ready()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self._impatient = self.should_exit
-        self.should_exit = self._traffic.draining = True
+        self._signalled_again = self.should_exit
+        self.should_exit = self._queue.draining = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if self.server_state.tasks:
@@ -86,15 +86,15 @@ class _Server(uvicorn.Server):
         closing = asyncio.create_task(super().shutdown(sockets))
         clock = asyncio.get_running_loop().time
         deadline = clock() + self._grace_period
-        while not (closing.done() or self._impatient or clock() >= deadline):
+        while not (closing.done() or self._signalled_again or clock() >= deadline):
             await asyncio.wait([closing], timeout=0.05)
-        self._traffic.end_all()
-        await asyncio.wait([closing], timeout=_LAST_WORDS_SECONDS)
+        self._queue.end_all()
+        await asyncio.wait([closing], timeout=_FINAL_WRITE_SECONDS)
         closing.cancel()
 
 
 def serve(
-    app: ASGIApp, listener: socket.socket, traffic: Traffic, grace_period: float, on_ready: Callable[[], None]
+    app: ASGIApp, listener: socket.socket, queue: RequestQueue, grace_period: float, on_ready: Callable[[], None]
 ) -> None:
     """Run until a signal has come and the requests have ended. `on_ready` is called once signals are handled."""
-    _Server(app, traffic, grace_period, on_ready).run([listener])
+    _Server(app, queue, grace_period, on_ready).run([listener])

@@ -27,7 +27,9 @@ class Ticket:
             self._deadline.reschedule(0)
 
 
-class Traffic:
+class RequestQueue:
+    """Counts the answers that are running or waiting, and refuses a request that would pass the limit."""
+
     def __init__(self, max_queue: int) -> None:
         self.draining = False
         self._max_queue = max_queue

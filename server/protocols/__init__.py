@@ -1,1 +1,1 @@
-"""One module a protocol, each a translation to a `Job` and from its answers."""
+"""One module a protocol, each a translation to the conversation layer's `Job` and from its answers."""

@@ -3,7 +3,7 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -15,7 +15,10 @@ from precast.runtime.request import Logprob, TokenEvent
 from precast.server import limits
 from precast.server.errors import ApiError
 from precast.server.protocols.fields import Document
-from precast.server.served import ServedModel
+from precast.server.served import EngineClient, ServedModel
+
+Deferred = Callable[[EngineClient], Awaitable[Document]]
+"""A reply that takes work other than generating. It is cancelled if its caller hangs up."""
 
 _encode = msgspec.json.Encoder().encode
 

@@ -75,7 +75,7 @@ def test_text_is_all_that_was_written_and_its_parts_come_beside_it(model, monkey
         return lambda: None
 
     monkeypatch.setattr(Engine, "submit", say)
-    monkeypatch.setattr(model, "_prompter", Prompter(ChatTemplate(templates.QWEN, {}), model._engine.tokenizer))
+    monkeypatch.setattr(model, "_prompter", Prompter(ChatTemplate(templates.QWEN, {}), model._loaded.tokenizer))
     stream = model.stream_chat(HELLO, stop=stop)
     assert "".join(stream) == text
     for completion in (model.chat(HELLO, stop=stop), stream.completion):

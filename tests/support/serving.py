@@ -24,7 +24,7 @@ from precast.runtime.request import EngineStats, Logprob, Sampling, TokenEvent
 from precast.server.app import create_app
 from precast.server.http.access import Access
 from precast.server.http.listener import listen, url_of
-from precast.server.http.queue import Traffic
+from precast.server.http.queue import RequestQueue
 from precast.server.served import ServedModel
 from support import templates
 from support.commands import PRECAST
@@ -171,15 +171,15 @@ class ScriptedModel:
 @contextlib.contextmanager
 def serve_scripted(template=templates.QWEN, max_queue=64, **access):
     """Yield clients of the application, run on a thread, with its `model`."""
-    backend = ScriptedModel()
+    scripted = ScriptedModel()
     model = ServedModel(
         name="org/scripted",
-        tokenizer=backend.tokenizer,
-        prompter=template and Prompter(ChatTemplate(template, {}), backend.tokenizer),
-        context=backend.context,
+        tokenizer=scripted.tokenizer,
+        prompter=template and Prompter(ChatTemplate(template, {}), scripted.tokenizer),
+        context=scripted.context,
         default_sampling=Sampling(temperature=0.6, top_k=20),
     )
-    app = create_app(backend, model, Traffic(max_queue), Access(**access))
+    app = create_app(scripted, model, RequestQueue(max_queue), Access(**access))
     options = {"loop": "asyncio", "http": "h11", "ws": "none", "lifespan": "off", "timeout_graceful_shutdown": 1}
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, **options))
     with (
@@ -188,7 +188,7 @@ def serve_scripted(template=templates.QWEN, max_queue=64, **access):
     ):
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
-        clients.model = backend
+        clients.model = scripted
         try:
             yield clients
         finally:

@@ -15,7 +15,7 @@ from precast.runtime.settings import EngineSettings
 from precast.server.cluster.on_ray.front import FrontEnd
 from precast.server.cluster.on_ray.replica import Replica
 from precast.server.cluster.on_ray.router import Router
-from precast.server.cluster.plan import Plan, threads_each
+from precast.server.cluster.spec import ReplicaSpec, threads_each
 from precast.server.http.access import read_origins
 from precast.server.http.queue import GRACE_PERIOD, MAX_QUEUE
 from precast.server.startup import read_template
@@ -59,7 +59,7 @@ def from_arguments(given: dict[str, Any]) -> serve.Application:
     chosen["draft"] = arguments.draft and Path(arguments.draft)
     if arguments.threads is None:
         chosen["threads"] = threads_each(node_cores() if ray.is_initialized() else [usable_cores()], arguments.replicas)
-    plan = Plan.of(Path(arguments.model), EngineSettings(**chosen), arguments.alias)
+    spec = ReplicaSpec.of(Path(arguments.model), EngineSettings(**chosen), arguments.alias)
     front = serve.deployment(
         serve.ingress()(FrontEnd),
         name="FrontEnd",
@@ -70,8 +70,8 @@ def from_arguments(given: dict[str, Any]) -> serve.Application:
         logging_config={"enable_access_log": False},
     )
     return front.bind(
-        plan,
-        replicas(plan, arguments.replicas, arguments.max_queue, arguments.grace_period),
+        spec,
+        replicas(spec, arguments.replicas, arguments.max_queue, arguments.grace_period),
         read_template(Path(arguments.chat_template)) if arguments.chat_template else None,
         arguments.max_queue,
         read_origins(arguments.allow_origin),
@@ -79,12 +79,12 @@ def from_arguments(given: dict[str, Any]) -> serve.Application:
     )
 
 
-def replicas(plan: Plan, count: int, max_queue: int, grace_period: float) -> serve.Application:
+def replicas(spec: ReplicaSpec, count: int, max_queue: int, grace_period: float) -> serve.Application:
     deployment = serve.deployment(
         Replica,
         name="Replica",
         num_replicas=count,
-        ray_actor_options={"num_cpus": plan.settings.threads, "num_gpus": int(plan.needs_gpu)},
+        ray_actor_options={"num_cpus": spec.settings.threads, "num_gpus": int(spec.needs_gpu)},
         # The engine's scheduler does the queueing. Ray's default of 5 would cap its batch.
         max_ongoing_requests=max_queue + _SPARE_CALLS,
         request_router_config=RequestRouterConfig(request_router_class=Router),
@@ -93,7 +93,7 @@ def replicas(plan: Plan, count: int, max_queue: int, grace_period: float) -> ser
         graceful_shutdown_wait_loop_s=0.5,
         logging_config={"enable_access_log": False},
     )
-    return deployment.bind(plan)
+    return deployment.bind(spec)
 
 
 def node_cores() -> list[int]:

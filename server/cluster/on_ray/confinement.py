@@ -6,7 +6,7 @@ from typing import Any
 
 
 def confine_environment() -> None:
-    """Call this before Ray is imported."""
+    """Set Ray's variables for a private cluster. Call this before Ray is imported."""
     # Or Ray swaps 127.0.0.1 for the outward address.
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
@@ -16,14 +16,14 @@ def confine_environment() -> None:
 
 
 def leave_out_dashboard() -> None:
-    """Its process starts even with the dashboard and statistics off, and then asks cloud metadata addresses."""
+    """Keep the dashboard's process from starting. Ray runs it even when it is off, and it asks cloud metadata hosts."""
     from ray._private.node import Node
 
     setattr(Node, "start_api_server", lambda *_, **__: None)  # noqa: B010
 
 
 def keep_replica_on_loopback() -> None:
-    """Serve opens a gRPC port on every interface, once a replica's constructor has returned."""
+    """Bind to loopback the gRPC port that Serve opens, on every interface, after a replica's constructor."""
     from ray.serve._private import replica
 
     add_port = getattr(replica, "add_port_to_grpc_server")  # noqa: B009

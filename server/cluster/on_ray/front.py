@@ -10,24 +10,25 @@ from precast.runtime.bundle.manifest import TOKENIZER
 from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.engine.admission import Admission
 from precast.server.app import create_app
-from precast.server.cluster.backend import Decoders, Encoders
-from precast.server.cluster.on_ray.link import RayLink
-from precast.server.cluster.plan import Plan
+from precast.server.cluster.client import ClusterClient
+from precast.server.cluster.on_ray.transport import RayTransport
+from precast.server.cluster.spec import ReplicaSpec
 from precast.server.http.access import Access, read_key
-from precast.server.http.queue import Traffic
+from precast.server.http.queue import RequestQueue
 from precast.server.served import ServedModel
-from precast.server.startup import prepare
+from precast.server.startup import prepare_process
 
 
-def connect(plan: Plan, handle: DeploymentHandle[Any], template: str | None) -> tuple[Decoders | Encoders, ServedModel]:
-    """The bundle is read for its tokenizer and template, and need not be one that runs on this machine."""
-    contents, link, context = plan.open(), RayLink(handle), plan.settings.max_context
+def connect(
+    spec: ReplicaSpec, handle: DeploymentHandle[Any], template: str | None
+) -> tuple[ClusterClient, ServedModel]:
+    """Return a `ClusterClient` and its model. The bundle is only read, and need not run on this machine."""
+    contents, transport, context = spec.open(), RayTransport(handle), spec.settings.max_context
     assert context is not None
     manifest, tokenizer = contents.manifest, Tokenizer(contents.text(TOKENIZER))
-    model = ServedModel.of(manifest, tokenizer, context, plan.alias, template or contents.chat_template())
-    if contents.encoder():
-        return Encoders(link, plan.fingerprint, model), model
-    return Decoders(link, plan.fingerprint, Admission.of(manifest, tokenizer, context)), model
+    model = ServedModel.of(manifest, tokenizer, context, spec.alias, template or contents.chat_template())
+    admission = Admission.of(manifest, tokenizer, context) if model.generates else None
+    return ClusterClient(transport, spec.fingerprint, admission), model
 
 
 class FrontEnd:
@@ -35,18 +36,18 @@ class FrontEnd:
 
     def __init__(
         self,
-        plan: Plan,
+        spec: ReplicaSpec,
         handle: DeploymentHandle[Any],
         template: str | None,
         max_queue: int,
         origins: tuple[str, ...],
         hosts: tuple[str, ...] | None,
     ) -> None:
-        backend, model = connect(plan, handle, template)
+        engine, model = connect(spec, handle, template)
         # Read here, so that the key is in no argument that Ray stores or shows.
         access = Access(api_key=read_key(None), origins=origins, hosts=hosts)
-        self._app = create_app(backend, model, Traffic(max_queue), access)
-        prepare(backend)
+        self._app = create_app(engine, model, RequestQueue(max_queue), access)
+        prepare_process()
         logging.getLogger("precast").setLevel(logging.INFO)
         logging.getLogger("precast").addHandler(logging.StreamHandler())
 

@@ -21,17 +21,17 @@ from ray.serve.handle import DeploymentHandle
 from precast.runtime.errors import PrecastError, SettingsError
 from precast.runtime.host.resources import available_memory, usable_cores
 from precast.runtime.settings import EngineSettings
-from precast.server.cluster.backend import Decoders, Encoders
+from precast.server.cluster.client import ClusterClient
 from precast.server.cluster.on_ray import application, front
 from precast.server.cluster.on_ray.confinement import leave_out_dashboard
-from precast.server.cluster.plan import Plan, threads_each
+from precast.server.cluster.spec import ReplicaSpec, threads_each
 from precast.server.served import ServedModel
 
 _OBJECT_STORE_BYTES = 100_000_000
 """Only long prompts pass through it. Ray would take 30% of the machine's memory."""
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 _CONNECT_SECONDS = 10
-_DEAD_ENDS = ("DEPLOY_FAILED", "UNHEALTHY")
+_FAILED_STATES = ("DEPLOY_FAILED", "UNHEALTHY")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,20 +47,20 @@ class Launch:
     grace_period: float
 
     @contextmanager
-    def running(self, say: Callable[[str], None]) -> Iterator[tuple[Decoders | Encoders, ServedModel]]:
+    def running(self, say: Callable[[str], None]) -> Iterator[tuple[ClusterClient, ServedModel]]:
         with ExitStack() as stack:
-            plan = self._start_cluster(stack, say) if self.address is None else self._join_cluster(stack, say)
+            spec = self._start_cluster(stack, say) if self.address is None else self._join_cluster(stack, say)
             # Ray has put in a handler of its own, which exits at once. This one unwinds, as Ctrl-C does.
             signal.signal(signal.SIGTERM, signal.default_int_handler)
-            backend, model = front.connect(plan, self._deploy(plan, stack), self.template)
-            if asyncio.run(backend.survey()):
-                for line in backend.census.reports[0].description:
+            engine, model = front.connect(spec, self._deploy(spec, stack), self.template)
+            if asyncio.run(engine.poll()):
+                for line in engine.totals.reports[0].description:
                     say(line)
-            yield backend, model
+            yield engine, model
 
-    def _start_cluster(self, stack: ExitStack, say: Callable[[str], None]) -> Plan:
+    def _start_cluster(self, stack: ExitStack, say: Callable[[str], None]) -> ReplicaSpec:
         threads, memory = self.settings.threads or threads_each([usable_cores()], self.replicas), available_memory()
-        plan = Plan.of(self.path, replace(self.settings, threads=threads), self.alias, memory, 1 / self.replicas)
+        spec = ReplicaSpec.of(self.path, replace(self.settings, threads=threads), self.alias, memory, 1 / self.replicas)
         # Not under TMPDIR, which may be too long a path for the sockets that Ray keeps there.
         folder = tempfile.mkdtemp(prefix="ray-", dir="/tmp")
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
@@ -79,12 +79,12 @@ class Launch:
             _system_config={"enable_metrics_collection": False},
             **_QUIET,
         )
-        if plan.needs_gpu and (found := int(ray.cluster_resources().get("GPU", 0))) < self.replicas:
+        if spec.needs_gpu and (found := int(ray.cluster_resources().get("GPU", 0))) < self.replicas:
             raise SettingsError(f"--replicas is {self.replicas} and each needs a GPU, but this machine has {found}.")
         say(f"Cluster  {self._count} on this machine, with Ray's logs in {folder}/session_latest/logs")
-        return replace(plan, loopback_only=True)
+        return replace(spec, loopback_only=True)
 
-    def _join_cluster(self, stack: ExitStack, say: Callable[[str], None]) -> Plan:
+    def _join_cluster(self, stack: ExitStack, say: Callable[[str], None]) -> ReplicaSpec:
         try:
             if self.address != "auto":
                 # Ray would go on trying for many minutes.
@@ -102,9 +102,9 @@ class Launch:
         say(f"Cluster  {self._count} on the {len(cores)}-node cluster at {self.address}")
         if (room := sum(each // threads for each in cores)) < self.replicas:
             say(f"Waiting for more nodes: those here have cores for {room} of the replicas, at {threads} each.")
-        return Plan.of(self.path, replace(self.settings, threads=threads), self.alias)
+        return ReplicaSpec.of(self.path, replace(self.settings, threads=threads), self.alias)
 
-    def _deploy(self, plan: Plan, stack: ExitStack) -> DeploymentHandle[Any]:
+    def _deploy(self, spec: ReplicaSpec, stack: ExitStack) -> DeploymentHandle[Any]:
         logging.getLogger("ray.serve").disabled = True
         # By its address, so that a front end which is started again takes the place of one that was killed.
         name = f"precast-{socket.gethostname()}-{self.port}"
@@ -114,7 +114,7 @@ class Launch:
         if self.address is not None:
             stack.callback(_withdraw, name, fresh)
         target = serve.RunTarget(
-            application.replicas(plan, self.replicas, self.max_queue, self.grace_period), name, route_prefix=None
+            application.replicas(spec, self.replicas, self.max_queue, self.grace_period), name, route_prefix=None
         )
         (handle,) = serve.run_many([target], wait_for_applications_running=False)
         while (status := serve.status().applications[name]).status != "RUNNING":
@@ -122,7 +122,7 @@ class Launch:
             # Ray would start a replica that cannot run several times more, and then only for want of any other.
             if ours := re.findall(r"^precast\.runtime\.errors\.\w+: (.+)", messages, re.MULTILINE):
                 raise PrecastError(f"A replica cannot start. {ours[-1]}")
-            if status.status in _DEAD_ENDS:
+            if status.status in _FAILED_STATES:
                 raise PrecastError(f"The replicas cannot start. Ray says: {messages.strip()}")
             time.sleep(0.2)
         return handle

@@ -33,7 +33,7 @@ class Router(RequestRouter):  # type: ignore[misc]
         self._affinity.record(attempt, replica_id.unique_id, self._caches(attempt))
 
     def _caches(self, attempt: Attempt) -> dict[str, int]:
-        """During an update, replicas of the old bundle and the new one run side by side."""
+        """Return the cache size of each replica with the attempt's bundle. During an update, others run beside them."""
         return {
             replica_id.unique_id: replica.replica_metadata["cache_tokens"]
             for replica_id, replica in self.curr_replicas.items()

@@ -1,4 +1,4 @@
-"""The front end and a replica's station with no Ray between them, so that a replica can die at an exact token."""
+"""The front end and a replica's worker with no Ray between them, so that a replica can die at an exact token."""
 
 import asyncio
 import contextlib
@@ -12,10 +12,10 @@ from precast.runtime.engine.admission import Admission
 from precast.runtime.engine.engine import Engine, EngineSettings
 from precast.runtime.errors import GenerationError, InputLengthError, RequestError
 from precast.runtime.request import Constraint, Request, Sampling
-from precast.server.cluster import backend
+from precast.server.cluster import client
 from precast.server.cluster.messages import Attempt, Declined, Lost
-from precast.server.cluster.plan import memory_share, threads_each
-from precast.server.cluster.station import Station
+from precast.server.cluster.spec import memory_share, threads_each
+from precast.server.cluster.worker import ReplicaWorker
 from precast.server.errors import ApiError
 from support.clusters import CHAT
 from support.commands import PRECAST, run
@@ -39,16 +39,16 @@ def engine(tiny_bundle):
 
 
 class Mortal:
-    """A link whose replicas each die after so many tokens."""
+    """A transport whose replicas each die after so many tokens."""
 
     def __init__(self, engine, lives):
         self.attempts = []
-        self._station, self._lives = Station(engine, "bundle"), iter(lives)
+        self._worker, self._lives = ReplicaWorker(engine, "bundle"), iter(lives)
 
     async def send(self, attempt):
         self.attempts.append(attempt)
         left = next(self._lives, 1000)
-        async with contextlib.aclosing(self._station.run(attempt)) as messages:
+        async with contextlib.aclosing(self._worker.run(attempt)) as messages:
             async for message in messages:
                 if not isinstance(message, list):
                     yield pickle.loads(pickle.dumps(message))
@@ -59,13 +59,15 @@ class Mortal:
                 if left <= 0:
                     yield Lost()
 
-    async def survey(self):
+    async def poll(self):
         return []
 
 
-def answer(engine, link, request=REQUEST, fingerprint="bundle"):
+def answer(engine, transport, request=REQUEST, fingerprint="bundle"):
     async def read():
-        replicas = backend.Decoders(link, fingerprint, Admission.of(engine.bundle.manifest, engine.tokenizer, 1024))
+        replicas = client.ClusterClient(
+            transport, fingerprint, Admission.of(engine.bundle.manifest, engine.tokenizer, 1024)
+        )
         return [replace(event, cached_tokens=0) async for event in replicas.generate(request)]
 
     return asyncio.run(read())
@@ -74,23 +76,23 @@ def answer(engine, link, request=REQUEST, fingerprint="bundle"):
 @pytest.mark.parametrize("lives", [[0], [1], [11], [12], [0, 0], [3, 1], [5, 6]])
 def test_answer_is_the_same_wherever_its_replicas_die(engine, lives):
     expected = [replace(event, cached_tokens=0) for event in engine.generate_blocking(REQUEST)]
-    link = Mortal(engine, lives)
-    assert answer(engine, link) == expected
-    assert [attempt.alone for attempt in link.attempts] == [False, False, True][: len(lives) + (sum(lives) < 12)]
+    transport = Mortal(engine, lives)
+    assert answer(engine, transport) == expected
+    assert [attempt.alone for attempt in transport.attempts] == [False, False, True][: len(lives) + (sum(lives) < 12)]
 
 
 def test_third_death_is_the_last(engine):
-    link = Mortal(engine, [1, 1, 1])
+    transport = Mortal(engine, [1, 1, 1])
     with pytest.raises(GenerationError, match="3 replicas died"):
-        answer(engine, link)
-    assert len(link.attempts) == 3
+        answer(engine, transport)
+    assert len(transport.attempts) == 3
 
 
 def test_refusal_is_passed_on_and_not_retried(engine):
-    link = Mortal(engine, [])
+    transport = Mortal(engine, [])
     with pytest.raises(RequestError, match="missing"):
-        answer(engine, link, replace(REQUEST, constraint=Constraint(grammar="start: missing")))
-    assert len(link.attempts) == 1
+        answer(engine, transport, replace(REQUEST, constraint=Constraint(grammar="start: missing")))
+    assert len(transport.attempts) == 1
     error = pickle.loads(pickle.dumps(InputLengthError(9, 8, "It")))
     assert (type(error), str(error)[:15], error.context, error.field) == (
         InputLengthError,
@@ -101,7 +103,7 @@ def test_refusal_is_passed_on_and_not_retried(engine):
 
 
 def test_replica_of_another_bundle_generates_nothing_and_the_wait_for_one_ends(engine, monkeypatch):
-    monkeypatch.setattr(backend, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(client, "NO_REPLICA_SECONDS", 0.1)
     before = engine.stats().generated_tokens
     with pytest.raises(ApiError, match="No replica") as raised:
         answer(engine, Mortal(engine, []), fingerprint="another")
@@ -110,9 +112,9 @@ def test_replica_of_another_bundle_generates_nothing_and_the_wait_for_one_ends(e
 
 def test_request_that_must_be_alone_waits_for_those_running_and_keeps_out_new_ones(engine):
     async def scene():
-        station = Station(engine, "bundle")
+        worker = ReplicaWorker(engine, "bundle")
         first, suspect, late, later = (
-            station.run(Attempt(work=REQUEST, fingerprint="bundle", alone=alone))
+            worker.run(Attempt(work=REQUEST, fingerprint="bundle", alone=alone))
             for alone in (False, True, False, False)
         )
         await anext(first)

@@ -18,7 +18,7 @@ AMPLE_MEMORY = 2**50
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class ReplicaSpec:
     path: Path
     fingerprint: str
     settings: EngineSettings
@@ -32,15 +32,15 @@ class Plan:
     def of(
         cls, path: Path, settings: EngineSettings, alias: str | None, memory: int = AMPLE_MEMORY, share: float = 1
     ) -> Self:
-        """Plan for replicas that each get `share` of a machine with `memory` free bytes."""
+        """Specify replicas that each get `share` of a machine with `memory` free bytes."""
         # Not resolved: a link may lead to another place on each node.
         contents, draft = Contents(path.absolute()), settings.draft and settings.draft.absolute()
         manifests = [contents.manifest, *([Contents(draft).manifest] if draft else [])]
         weight_bytes = sum(tensor.size for manifest in manifests for tensor in manifest.tensors)
         needs_gpu = contents.manifest.target.device == "cuda"
         # An answer may run to the end of the context, so replicas that each chose their own could not resume it.
-        if contents.encoder():
-            context = settings.max_context or contents.manifest.limits.context
+        if not contents.manifest.main.cache_groups:
+            context = settings.max_context or contents.manifest.main.limits.context
         else:
             room = AMPLE_MEMORY if needs_gpu else memory_share(memory, weight_bytes, share)
             context = fit(manifests, settings, room).context
@@ -69,7 +69,7 @@ class Plan:
 
 
 def memory_share(memory: int, weight_bytes: int, share: float) -> int:
-    """The weights are mapped once for a whole machine, so only the rest of its memory is divided."""
+    """Return a replica's bytes. The weights are mapped once for a whole machine, so only the rest is divided."""
     return min(memory, weight_bytes + int((memory - weight_bytes) * share))
 
 
@@ -80,5 +80,5 @@ def threads_each(cores: Sequence[int], replicas: int) -> int:
 
 
 def _fingerprint(contents: Contents) -> str:
-    """The manifest holds the hash of every other file."""
+    """Identify a bundle by its manifest, which holds the hash of every other file."""
     return hashlib.sha256(contents.files[MANIFEST]).hexdigest()

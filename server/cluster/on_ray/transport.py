@@ -11,10 +11,10 @@ from ray.serve.handle import DeploymentHandle
 
 from precast.server.cluster.messages import Attempt, Declined, Lost, Message, Report
 
-_SURVEY_SECONDS = 2
+_POLL_SECONDS = 2
 
 
-class RayLink:
+class RayTransport:
     def __init__(self, handle: DeploymentHandle[Any]) -> None:
         self._handle = handle
         self._streaming = handle.options(stream=True, method_name="run")
@@ -39,7 +39,7 @@ class RayLink:
                 with suppress(RayError, DeploymentUnavailableError):
                     response.cancel()
 
-    async def survey(self) -> list[Report]:
+    async def poll(self) -> list[Report]:
         """Return the reports of the replicas that answer in time."""
         reports: list[Report] = []
 
@@ -47,7 +47,7 @@ class RayLink:
             reports.append(await call.get_async())
 
         with suppress(TimeoutError, RayError, DeploymentUnavailableError):
-            async with asyncio.timeout(_SURVEY_SECONDS):
+            async with asyncio.timeout(_POLL_SECONDS):
                 # The public `results_async` gives all or nothing, so one silent node would hide every replica.
                 calls = await self._handle.broadcast("report")._fetch_replica_results_async()
                 await asyncio.gather(*map(hear, calls), return_exceptions=True)

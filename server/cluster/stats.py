@@ -11,12 +11,12 @@ from precast.server.cluster.messages import Report
 from precast.server.metrics import COUNTERS
 
 
-class Census:
+class ClusterStats:
     def __init__(self) -> None:
         self.reports: list[Report] = []
         self.resumptions = 0
         self._last: dict[str, EngineStats] = {}
-        """Of every replica ever seen, so that a total does not fall when one ends."""
+        """The last figures of every replica ever seen, so that a total does not fall when one ends."""
 
     def update(self, reports: list[Report]) -> None:
         self.reports = reports
@@ -30,7 +30,7 @@ class Census:
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("precast_replicas", "Replicas that answer.", len(self.reports))
-        yield CounterMetricFamily("precast_resumptions", "Times that work outlived its replica.", self.resumptions)
+        yield CounterMetricFamily("precast_resumptions", "Times that a request lost its replica.", self.resumptions)
         labels = ["replica", "node", "process"]
         load = GaugeMetricFamily("precast_replica_requests", "Answers running or waiting.", labels=labels)
         tokens = CounterMetricFamily("precast_replica_generated_tokens", "Tokens generated.", labels=labels)

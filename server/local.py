@@ -1,0 +1,91 @@
+"""The `EngineClient` of a model that is loaded in this process."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields, replace
+
+from precast.runtime.engine.components import LoadedModel
+from precast.runtime.engine.pooling import Vector
+from precast.runtime.errors import RequestError
+from precast.runtime.request import Constraint, EngineStats, Request, Sampling, TokenEvent
+from precast.server import limits
+from precast.server.served import EmbeddingRequest, Embeddings
+
+TURN_TOKENS = 256
+"""Tokens that a request embeds before it gives way to the others, or notices that its client has gone."""
+
+
+class LocalClient:
+    """Generation runs on the engine's thread. Embedding runs on one more, where requests take turns."""
+
+    def __init__(self, loaded: LoadedModel) -> None:
+        self._loaded = loaded
+        self._embedding_thread = ThreadPoolExecutor(1, "precast-encoder")
+        self._embedding_requests = self._embedded_tokens = 0
+        # The first constraint has llguidance index the vocabulary with the GIL held, which would stall streams later.
+        warm_up = Request(prompt=(0,), sampling=Sampling(), seed=0, max_tokens=0, constraint=Constraint())
+        with contextlib.suppress(RequestError):
+            list(loaded.engine.generate_blocking(warm_up))
+
+    @property
+    def healthy(self) -> bool:
+        return self._loaded.healthy
+
+    def check(self, request: Request) -> None:
+        self._loaded.engine.check(request)
+
+    def generate(self, request: Request) -> AsyncGenerator[TokenEvent, None]:
+        return self._loaded.engine.generate(request)
+
+    async def embed(self, request: EmbeddingRequest) -> Embeddings:
+        inputs = await asyncio.to_thread(self._checked_inputs, request)
+        vectors: list[Vector] = []
+        self._embedding_requests += 1
+        try:
+            for turn in _turns(inputs):
+                vectors += await asyncio.wrap_future(self._embedding_thread.submit(self._embed, turn))
+        finally:
+            self._embedding_requests -= 1
+        return Embeddings(vectors, sum(map(len, inputs)))
+
+    def stats(self) -> EngineStats:
+        if stats := self._loaded.stats():
+            return stats
+        idle, running = EngineStats(**{each.name: 0 for each in fields(EngineStats)}), min(self._embedding_requests, 1)
+        waiting = self._embedding_requests - running
+        return replace(idle, running=running, waiting=waiting, prompt_tokens=self._embedded_tokens)
+
+    def close(self) -> None:
+        self._embedding_thread.shutdown(cancel_futures=True)
+        self._loaded.close()
+
+    def _checked_inputs(self, request: EmbeddingRequest) -> list[list[int]]:
+        embedder = self._loaded.embedder
+        if request.dimensions not in (None, embedder.dimensions):
+            raise RequestError(
+                f"dimensions is {request.dimensions}, but this model's vectors have {embedder.dimensions}, "
+                "and are not shortened. Leave it out.",
+                "dimensions",
+            )
+        inputs, tokens = [], 0
+        for ids in embedder.prepare_all(request.inputs):
+            inputs.append(ids)
+            tokens += len(ids)
+            limits.check_size("The number of tokens in the inputs", tokens, limits.EMBEDDING_TOKENS, "input")
+        return inputs
+
+    def _embed(self, inputs: Sequence[Sequence[int]]) -> list[Vector]:
+        self._embedded_tokens += sum(map(len, inputs))
+        return [self._loaded.embedder.embed(ids) for ids in inputs]
+
+
+def _turns(inputs: Sequence[Sequence[int]]) -> Iterator[list[Sequence[int]]]:
+    turn: list[Sequence[int]] = []
+    for ids in inputs:
+        if turn and sum(map(len, turn)) + len(ids) > TURN_TOKENS:
+            yield turn
+            turn = []
+        turn.append(ids)
+    yield turn
