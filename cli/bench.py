@@ -16,7 +16,7 @@ from precast.cli.benchmark.workloads import WORKLOADS, Workload
 from precast.cli.options import model_options, resolve_model
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.bundle.manifest import KVType, Manifest, Quantization
-from precast.runtime.device.programs import open_gpu
+from precast.runtime.device.program import open_gpu
 from precast.runtime.errors import SettingsError
 from precast.runtime.host.resources import usable_cores
 from precast.runtime.settings import EngineSettings
@@ -75,18 +75,17 @@ def command(
     )
     other = None if against is None else Client(against, against_key, against_model)
     bundle = Bundle.open(resolve_model(model, quant, kv_dtype, revision, calibration, lora, long_context))
-    bundle.require_decoder()
     manifest = bundle.manifest
     workloads = _choose(names, manifest)
     # No more cache than the work needs, so that peak memory does not count the pages of earlier rounds.
-    needed = max(each.requests * (each.context + manifest.cache_groups[0].page_tokens) for each in workloads)
+    needed = max(each.requests * (each.context + manifest.decoder.cache_groups[0].page_tokens) for each in workloads)
     settings = dataclasses.replace(settings, kv_cache_tokens=needed)
 
     gpu = open_gpu(bundle, device)
     report: dict[str, Any] = {
         "model": manifest.name,
         "quantization": manifest.quantization,
-        "kv_dtype": manifest.cache_groups[0].dtype,
+        "kv_dtype": manifest.decoder.kv_dtype,
         "variant": bundle.library.variant,
         "threads": settings.threads,
         "processor": processor_name(),
@@ -108,11 +107,11 @@ def command(
 
 
 def _choose(names: tuple[str, ...], manifest: Manifest) -> list[Workload]:
-    chosen = []
+    chosen, context = [], manifest.decoder.limits.context
     for name in dict.fromkeys(names or WORKLOADS):
         workload = WORKLOADS[name]
-        problem = f"needs a context of {workload.context} tokens, and {manifest.name} has {manifest.limits.context}"
-        if workload.context <= manifest.limits.context:
+        problem = f"needs a context of {workload.context} tokens, and {manifest.name} has {context}"
+        if workload.context <= context:
             chosen.append(workload)
         elif names:
             raise SettingsError(f"The {name} workload {problem}. Choose another.")

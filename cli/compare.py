@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import get_args
 
 import click
+import webencodings
 
 from precast.cli.benchmark.comparison import built_in_text, compare
 from precast.cli.options import resolve_model
@@ -43,17 +44,15 @@ def command(
     Each is a bundle, a Hugging Face id or a folder of safetensors. They must have the same tokenizer.
     """
     try:
-        contents = built_in_text() if text is None else text.read_text(encoding="utf-8-sig")
+        contents = built_in_text() if text is None else webencodings.decode(text.read_bytes(), "utf-8", "strict")[0]
     except UnicodeDecodeError:
         raise RequestError(f"{text} is not UTF-8 text. Save it as UTF-8.") from None
     first, second = Bundle.open(resolve_model(a, quant_a)), Bundle.open(resolve_model(b, quant_b))
-    first.require_decoder()
-    second.require_decoder()
     with click.progressbar(length=100, label="Comparing", file=sys.stderr, hidden=not sys.stderr.isatty()) as bar:
         result = compare(
             first,
             second,
-            contents,
+            contents.replace("\r\n", "\n"),
             threads or usable_cores(),
             lambda done, total: bar.update(100 * done // total - bar.pos),
         )

@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from precast.runtime.device.lean import import_lean_runtime
 from precast.runtime.errors import PrecastError
+from precast.runtime.host.tvm_runtime import import_lean_runtime
 
 COMMANDS = ("run", "serve", "compile", "pack", "check", "inspect", "bench", "compare", "cache")
 INTERRUPTED = 130

@@ -12,10 +12,8 @@ from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.device.logits import as_array
 from precast.runtime.engine.executor import Executor
-from precast.runtime.engine.loading import open_executor, same_tokens
-from precast.runtime.engine.sequence import Chunk, Progress
+from precast.runtime.engine.loading import same_tokens
 from precast.runtime.errors import GenerationError, RequestError
-from precast.runtime.request import Request, Sampling
 
 WINDOW = 2048
 """A longer text is read in windows of this many tokens, each with no memory of the one before."""
@@ -44,25 +42,25 @@ def compare(
 ) -> Comparison:
     """Run both models over a text. `on_progress` is told the predictions so far, and their total."""
     bundles = (first, second)
+    decoders = [bundle.manifest.decoder for bundle in bundles]
     tokenizer = Tokenizer(first.tokenizer_json)
     if not same_tokens(first, second, tokenizer):
         raise RequestError(
             f"{first.path} and {second.path} have different tokenizers, so their predictions cannot be compared. "
             "Give two builds of one model, or two models of one family."
         )
-    vocabulary = min(tokenizer.size, *(bundle.manifest.vocab_size for bundle in bundles))
+    vocabulary = min(tokenizer.size, *(decoder.vocab_size for decoder in decoders))
     tokens = tokenizer.encode(text)
     if len(tokens) < 2:
         raise RequestError("The text is too short to predict any of it. Give a few hundred words or more.")
     if max(tokens) >= vocabulary:
         raise RequestError(f"The text holds token {max(tokens)}, which the models do not predict. Remove it.")
-    size = min(WINDOW, len(tokens), *(bundle.manifest.limits.context for bundle in bundles))
+    size = min(WINDOW, len(tokens), *(decoder.limits.context for decoder in decoders))
     opening = [token for token in tokenizer.encode("")[:1] if token == tokens[0]]
     body, stride = tokens[len(opening) :], size - len(opening)
     windows = [opening + body[start : start + stride] for start in range(0, len(body), stride)]
     total = sum(len(window) - 1 for window in windows)
-    pages = [-(-size // bundle.manifest.cache_groups[0].page_tokens) for bundle in bundles]
-    executors = [open_executor(bundle, count, threads) for bundle, count in zip(bundles, pages, strict=True)]
+    executors = [Executor.for_one_text(bundle, size, threads) for bundle in bundles]
 
     figures = []
     for window in windows:
@@ -85,16 +83,10 @@ def compare(
 
 def _logprobs(executor: Executor, window: Sequence[int], vocabulary: int) -> Iterator[NDArray[np.float64]]:
     """Yield the distribution of the token after each position but the last."""
-    progress = Progress(Request(prompt=tuple(window), sampling=Sampling(), seed=0), len(window))
-    progress.pages.extend(range(1, len(executor.program.pools[0])))
-    progress.windows = {size: progress.pages for size in executor.windows if size}
-    for start in range(0, len(window) - 1, executor.limits.step_tokens):
-        stop = min(start + executor.limits.step_tokens, len(window) - 1)
-        progress.state_in, progress.state_out = min(start, 1), 1
-        for logits in map(as_array, executor.run([Chunk(progress, start, stop)], [range(start, stop)])):
-            if not np.isfinite(logits).all():
-                raise GenerationError("A model gave non-finite logits. Run `precast check` on both bundles.")
-            for row in logits:
-                scores = row[:vocabulary].astype(np.float64)
-                scores -= scores.max()
-                yield scores - np.log(np.exp(scores).sum())
+    for logits in map(as_array, executor.read(window, executor.limits.step_tokens)):
+        if not np.isfinite(logits).all():
+            raise GenerationError("A model gave non-finite logits. Run `precast check` on both bundles.")
+        for row in logits:
+            scores = row[:vocabulary].astype(np.float64)
+            scores -= scores.max()
+            yield scores - np.log(np.exp(scores).sum())

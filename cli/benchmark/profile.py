@@ -3,17 +3,17 @@
 import collections
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, cast
 
 from precast.cli.benchmark.workloads import WARM_UP, Prompts, Workload
 from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.cache.sequence import Sequence
 from precast.runtime.chat.tokenizer import Tokenizer
-from precast.runtime.device.cpu import CompiledProgram
+from precast.runtime.device.cpu import CpuProgram
 from precast.runtime.device.program import Program
 from precast.runtime.engine.loading import load
-from precast.runtime.engine.sequence import Progress
 from precast.runtime.errors import GenerationError
 from precast.runtime.request import Request, Sampling
 from precast.runtime.settings import EngineSettings
@@ -58,15 +58,15 @@ class _Stopwatch:
 
 
 def profile(
-    bundle: Bundle, settings: EngineSettings, workloads: Sequence[Workload], say: Callable[[str], None]
+    bundle: Bundle, settings: EngineSettings, workloads: Iterable[Workload], say: Callable[[str], None]
 ) -> list[StepProfile]:
     tokenizer = Tokenizer(bundle.tokenizer_json)
-    prompts = Prompts(tokenizer, bundle.manifest.vocab_size)
+    prompts = Prompts(tokenizer, bundle.manifest.decoder.vocab_size)
     loaded = load(bundle, settings, tokenizer)
-    worker = loaded.worker
-    program = cast(CompiledProgram, worker.executor.program)
+    core = loaded.core
+    program = cast(CpuProgram, core.executor.program)
     stopwatch = _Stopwatch(program)
-    worker.executor.program = cast(Program, stopwatch)
+    core.executor.program = cast(Program, stopwatch)
 
     def run(workload: Workload, by_kernel: bool) -> dict[str, collections.Counter[str]]:
         """Return totals for each phase: seconds by kernel, or else the steps and their seconds."""
@@ -79,22 +79,22 @@ def profile(
                 max_tokens=workload.answer_tokens,
                 ignore_eos=True,
             )
-            progress = Progress(request, loaded.capacity.context)
-            unanswered.add(progress)
-            worker.add(progress)
+            sequence = Sequence(request, loaded.capacity.context)
+            unanswered.add(sequence)
+            core.add(sequence)
         totals: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
-        while worker.busy:
+        while core.busy:
             phase = totals["prefill" if unanswered else "decode"]
             with contextlib.ExitStack() as stack:
                 kernels = stack.enter_context(program.profile()) if by_kernel else {}
                 stopwatch.seconds, started = 0.0, time.perf_counter()
-                results = worker.step()
+                results = core.step()
                 seconds = time.perf_counter() - started
             phase.update(kernels if by_kernel else {"steps": 1, "all": seconds, "python": seconds - stopwatch.seconds})
-            for progress, result in results:
+            for sequence, result in results:
                 if isinstance(result, GenerationError):
                     raise result
-                unanswered.discard(progress)
+                unanswered.discard(sequence)
         return totals
 
     run(WARM_UP, by_kernel=False)

@@ -11,9 +11,11 @@ from precast.cli.benchmark.client import Client
 from precast.cli.benchmark.workloads import WARM_UP, WORKLOADS, Prompts, Workload
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.bundle.manifest import Manifest
+from precast.runtime.cache.groups import KINDS
+from precast.runtime.cache.recurrent import checkpoints_for
 from precast.runtime.chat.tokenizer import Tokenizer
-from precast.runtime.device.programs import bandwidth_meter
-from precast.runtime.settings import EngineSettings, checkpoints_for
+from precast.runtime.device.program import bandwidth_meter
+from precast.runtime.settings import EngineSettings
 
 _PAUSE_SECONDS = 0.2
 """Long enough for one server's threads to stop spinning before the other starts."""
@@ -59,7 +61,7 @@ def measure(
     """`settings` must give `threads` and `kv_cache_tokens`."""
     assert settings.threads and settings.kv_cache_tokens
     manifest = bundle.manifest
-    prompts = Prompts(Tokenizer(bundle.tokenizer_json), manifest.vocab_size)
+    prompts = Prompts(Tokenizer(bundle.tokenizer_json), manifest.decoder.vocab_size)
     metrics = [metric for workload in workloads for metric in workload.metrics]
     values: list[dict[str, list[float]]] = [{metric.name: [] for metric in metrics} for _ in range(2)]
     warnings, bandwidths = set(), []
@@ -99,7 +101,7 @@ def measure(
         against=other.url if other else None,
         peak_memory_bytes=child.peak_memory,
         weight_bytes=sum(tensor.size for tensor in manifest.tensors),
-        cache_bytes=settings.kv_cache_tokens * _token_bytes(manifest) + states * manifest.state_bytes,
+        cache_bytes=_cache_bytes(manifest, settings.kv_cache_tokens, states),
         bandwidth_bytes_per_second=bandwidth,
         bandwidth_share=figures["decode"].ours.median * _bytes_read_per_token(manifest) / bandwidth
         if bandwidth
@@ -112,13 +114,16 @@ def _samples(values: list[float]) -> Samples:
     return Samples(statistics.median(values), values)
 
 
-def _token_bytes(manifest: Manifest) -> int:
-    return sum(group.page_bytes // group.page_tokens for group in manifest.paged_groups)
+def _cache_bytes(manifest: Manifest, tokens: float, states: int) -> int:
+    return sum(
+        int(group.page_bytes * (tokens / group.page_tokens if KINDS[group.kind].paged else states))
+        for group in manifest.decoder.cache_groups
+    )
 
 
 def _bytes_read_per_token(manifest: Manifest) -> float:
-    tables = [tensor.size for tensor in manifest.tensors if tensor.shape == (manifest.vocab_size, manifest.hidden_size)]
+    decoder, decode = manifest.decoder, WORKLOADS["decode"]
+    tables = [tensor.size for tensor in manifest.tensors if tensor.shape == (decoder.vocab_size, decoder.hidden_size)]
     # Of an embedding table that is not also the head, a token reads one row.
     weights = sum(tensor.size * manifest.share_read(tensor) for tensor in manifest.tensors) - sum(tables[:-1])
-    decode = WORKLOADS["decode"]
-    return weights + manifest.state_bytes + (decode.prompt_tokens + decode.answer_tokens / 2) * _token_bytes(manifest)
+    return weights + _cache_bytes(manifest, decode.prompt_tokens + decode.answer_tokens / 2, states=1)

@@ -11,7 +11,7 @@ from precast.compiler.codegen.library import export, lower
 from precast.compiler.kernels.builder import PrimFunc
 from precast.compiler.targets import Variant, resolve_target
 from precast.runtime.bundle.manifest import Tensor
-from precast.runtime.device.cpu import NativeLibrary
+from precast.runtime.device.library import NativeLibrary
 from precast.runtime.host.resources import usable_cores
 
 

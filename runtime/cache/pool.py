@@ -1,21 +1,11 @@
-"""Who holds each page of the cache, and which pages can be found again by their contents."""
+"""Who holds each page of the cache, and which pages can be found again by their hashes."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
-from hashlib import blake2b
-
-EXACT, APPROXIMATE = b"\x00" * 20, b"\xff" * 20
-"""The parents with which chains of digests begin."""
-
-
-def digest_of(parent: bytes, contents: bytes) -> bytes:
-    """Name a page by its tokens and the digest of the page before it, and so by every token up to its end."""
-    # A cryptographic hash: a collision would hand one tenant's keys and values to another.
-    return blake2b(parent + contents, digest_size=20).digest()
 
 
 class PagePool:
-    """Pages 1 to `size`. Each is held by sequences, or idle with a digest, or free. Page 0 is scratch."""
+    """Pages 1 to `size`. Each is held by sequences, or idle with a hash, or free. Page 0 is scratch."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -24,7 +14,7 @@ class PagePool:
         self._free = list(range(size, 0, -1))
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._pages: dict[bytes, int] = {}
-        self._digests: dict[int, bytes] = {}
+        self._hashes: dict[int, bytes] = {}
 
     @property
     def available(self) -> int:
@@ -37,8 +27,8 @@ class PagePool:
     def count_idle(self, pages: Iterable[int]) -> int:
         return sum(page in self._idle for page in pages)
 
-    def find(self, digest: bytes) -> int | None:
-        return self._pages.get(digest)
+    def find(self, page_hash: bytes) -> int | None:
+        return self._pages.get(page_hash)
 
     def allocate(self) -> int:
         """Hold a free page, or else the one that has been idle longest."""
@@ -57,19 +47,19 @@ class PagePool:
         self._holders[page] -= 1
         if self._holders[page]:
             return
-        if page in self._digests:
+        if page in self._hashes:
             self._idle[page] = None
         else:
             self._free.append(page)
 
-    def publish(self, page: int, digest: bytes) -> int:
+    def publish(self, page: int, page_hash: bytes) -> int:
         """Let others find a full page, and return the page that its holder has from now on.
 
-        Equal digests mean equal bits, so a second copy is traded for the first.
+        Equal hashes mean equal bits, so a second copy is traded for the first.
         """
-        first = self._pages.setdefault(digest, page)
+        first = self._pages.setdefault(page_hash, page)
         if first == page:
-            self._digests[page] = digest
+            self._hashes[page] = page_hash
         else:
             self.hold(first)
             self.release(page)
@@ -77,8 +67,8 @@ class PagePool:
 
     def forget(self, page: int) -> None:
         """Let nobody find a page again. Its holders keep it."""
-        if page in self._digests:
-            del self._pages[self._digests.pop(page)]
+        if page in self._hashes:
+            del self._pages[self._hashes.pop(page)]
         if page in self._idle:
             del self._idle[page]
             self._free.append(page)

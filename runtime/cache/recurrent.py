@@ -1,19 +1,29 @@
-"""The slots of recurrent layers: one that each running request writes, and checkpoints to resume from.
+"""The slots of recurrent layers: one that each running sequence writes, and checkpoints to resume from.
 
-A state sums up all the tokens before it, so it serves only a request that goes on from that very position. A
-checkpoint costs no copy. A chunk ends at a page boundary, its slot is kept under that page's digest, and the next chunk
-reads it and writes another. Checkpoints give way to requests, so no request ever waits for a slot once it runs.
+A state sums up all the tokens before it, so it serves only a sequence that goes on from that very position. A
+checkpoint costs no copy. A chunk ends at a page boundary, its slot is kept under that page's hash, and the next chunk
+reads it and writes another. Checkpoints give way to sequences, so no sequence ever waits for a slot once it runs.
 """
 
 import bisect
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
+from typing import Self
 
+import numpy as np
+
+from precast.runtime.cache.kind import Manager, Match, Spec, all_below
 from precast.runtime.cache.pool import PagePool
-from precast.runtime.engine.sequence import Chunk, Progress
-from precast.runtime.settings import StatePool
+from precast.runtime.cache.sequence import Chunk, Sequence
+from precast.runtime.device.arrays import INT32, Ints
+from precast.runtime.host.resources import format_bytes
 
+LEAST_SLOTS = 2
+"""One for a sequence, and one for the checkpoint that it resumes from."""
+TOKENS_PER_CHECKPOINT = 512
+LEAST_CHECKPOINTS, MOST_CHECKPOINTS = 8, 512
 SPACING = 256
 """Tokens between the checkpoints along a text. They are taken where a chunk ends anyway."""
 LEAST_SAVING = 32
@@ -23,14 +33,54 @@ REWRITTEN_TOKENS = 8
 LATEST = 2
 """An answer keeps the states of its last pages: one for the next turn, and one in case that changes its end."""
 LIKELY = 8
-"""How much more often a request resumes where a prompt or an answer ended, or where texts part, than anywhere else."""
+"""How much more often a sequence resumes where a prompt or an answer ended, or where texts part, than anywhere else."""
 LIKELIEST = 64
-"""Each further request that resumes from a checkpoint makes it likelier, up to this."""
+"""Each further sequence that resumes from a checkpoint makes it likelier, up to this."""
+
+
+def checkpoints_for(cache_tokens: int) -> int:
+    return min(max(cache_tokens // TOKENS_PER_CHECKPOINT, LEAST_CHECKPOINTS), MOST_CHECKPOINTS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecurrentSpec(Spec):
+    """Its pages are slots, each with the state of one sequence, whatever its length."""
+
+    checkpoints: int = 0
+    """The most slots that are kept to resume from."""
+    contents = "recurrent states"
+    paged = False
+    can_rewind = False
+
+    def least_bytes(self, cache_pages: int) -> int:
+        return (LEAST_SLOTS + 1) * self.page_bytes
+
+    def wanted_bytes(self, cache_pages: int, sequences: int) -> int:
+        slots = min(sequences, cache_pages) + checkpoints_for(cache_pages * self.page_tokens)
+        return (slots - LEAST_SLOTS) * self.page_bytes
+
+    def sized(self, cache_pages: int, further_bytes: int = 0) -> Self:
+        slots = LEAST_SLOTS + further_bytes // self.page_bytes
+        return replace(self, pages=slots, checkpoints=min(checkpoints_for(cache_pages * self.page_tokens), slots - 1))
+
+    @property
+    def most_sequences(self) -> int:
+        # They leave up to a third of the slots, so that load does not end all reuse.
+        return self.pages - min(self.checkpoints, -(-self.pages // 3))
+
+    def describe(self, sequences: int) -> list[str]:
+        return [
+            f"States   up to {format_bytes(self.pages * self.page_bytes)} for {self.pages} recurrent states: "
+            f"at most {sequences} running and {self.checkpoints} kept as checkpoints"
+        ]
+
+    def manager(self, prefixes: PagePool) -> Manager:
+        return RecurrentManager(self, prefixes)
 
 
 @dataclass(eq=False, slots=True)
 class _Checkpoint:
-    digest: bytes
+    page_hash: bytes
     position: int
     slot: int
     """0 once it is dropped."""
@@ -58,9 +108,12 @@ class _Checkpoint:
 
 @dataclass(slots=True)
 class _Trail:
-    """The checkpoints of a running request."""
+    """The slots and checkpoints of a running sequence."""
 
     last: _Checkpoint | None
+    state_in: int
+    state_out: int = 0
+    """With `state_in`, the slots that its next chunk writes and reads."""
     cuts: list[int] = field(default_factory=list)
     """Positions ahead at which a chunk must end, in order."""
     latest: list[_Checkpoint] = field(default_factory=list)
@@ -73,98 +126,118 @@ class _Trail:
     def checkpoints(self) -> Iterator[_Checkpoint]:
         return self.last.with_earlier() if self.last else iter(())
 
-    def plan(self, position: int) -> None:
+    def add_cut(self, position: int) -> None:
         index = bisect.bisect_right(self.cuts, position)
         if position - (self.cuts[index - 1] if index else self.position) >= LEAST_SAVING:
             self.cuts.insert(index, position)
 
 
-class States:
-    def __init__(self, sizes: StatePool, pages: PagePool, page_tokens: int) -> None:
-        self.pool = PagePool(sizes.slots)
-        self._most_checkpoints = sizes.checkpoints
-        self._pages = pages
-        self._page_tokens = page_tokens
+class RecurrentManager(Manager):
+    inputs = ("state_in", "state_out")
+
+    def __init__(self, spec: RecurrentSpec, prefixes: PagePool) -> None:
+        self.pool = PagePool(spec.pages)
+        self._most_checkpoints = spec.checkpoints
+        self._prefixes = prefixes
+        self._page_tokens = spec.page_tokens
         self._checkpoints: dict[int, _Checkpoint] = {}
         """By slot."""
-        self._trails: dict[Progress, _Trail] = {}
+        self.trails: dict[Sequence, _Trail] = {}
         self._clock = 0
 
-    def resumable(self, digests: Sequence[bytes]) -> list[bool]:
-        """Tell, for each count of pages from 0 on, whether there is a state to go on from."""
-        return [True, *(self.pool.find(digest) is not None for digest in digests)]
+    def resumable(self, hashes: list[bytes]) -> list[bool]:
+        return [True, *(self.pool.find(page_hash) is not None for page_hash in hashes)]
 
-    def order(self, progress: Progress, hits: int, reach: int) -> bool:
-        """Have a running request leave a checkpoint where a waiting one parts from it, and tell whether one will.
-
-        The waiting one could resume after `hits` pages now, and after `reach` at best.
-        """
-        size, digests = self._page_tokens, progress.digests
-        for other, trail in self._trails.items():
-            first, end = other.computed // size, min(reach, len(other.digests))
-            if hits <= first < end and digests[first] == other.digests[first]:
-                shared = _common_length(digests, other.digests, end) * size
-                trail.plan(shared)
+    def expect(self, sequence: Sequence, match: Match) -> bool:
+        """Have a running sequence leave a checkpoint where the waiting one parts from it."""
+        size, hashes = self._page_tokens, sequence.hashes
+        for other, trail in self.trails.items():
+            first, end = other.computed // size, min(match.reach, len(other.hashes))
+            if match.hits <= first < end and hashes[first] == other.hashes[first]:
+                shared = _common_length(hashes, other.hashes, end) * size
+                trail.add_cut(shared)
                 if trail.cuts and trail.cuts[0] <= shared:
                     return True
         return False
 
-    def has_room(self, progress: Progress, hits: int) -> bool:
-        return 1 + self.pool.count_idle([self._find(progress, hits)]) <= self.pool.available
+    def cost(self, sequence: Sequence, match: Match) -> int:
+        return 1 + self.pool.count_idle([self._find(sequence, match.hits)])
 
-    def start(self, progress: Progress, hits: int, known: int) -> None:
-        """Resume a request after `hits` pages. The cache has seen `known` of them, so there it parts from a text."""
-        progress.state_in = self._find(progress, hits)
-        trail = self._trails[progress] = _Trail(self._checkpoints.get(progress.state_in))
+    def start(self, sequence: Sequence, match: Match) -> None:
+        slot = self._find(sequence, match.hits)
+        trail = self.trails[sequence] = _Trail(self._checkpoints.get(slot), slot)
         if trail.last:
-            self.pool.hold(progress.state_in)
+            self.pool.hold(trail.state_in)
             self._reconsider(trail.last)
         if self.pool.available == self.pool.idle:
             self._evict()
-        progress.state_out = self.pool.allocate()
-        trail.plan(self._round_down(len(progress.request.prompt) - REWRITTEN_TOKENS))
-        trail.plan(known * self._page_tokens)
+        trail.state_out = self.pool.allocate()
+        trail.add_cut(self._round_down(len(sequence.request.prompt) - REWRITTEN_TOKENS))
+        # Where it parts from a text that the cache has seen.
+        trail.add_cut(match.known * self._page_tokens)
 
-    def barrier(self, progress: Progress) -> int:
-        """Return the position that a request's next chunk may not pass."""
-        cuts = self._trails[progress].cuts
-        return cuts[0] if cuts else len(progress.tokens)
+    def barrier(self, sequence: Sequence) -> int:
+        cuts = self.trails[sequence].cuts
+        return cuts[0] if cuts else len(sequence.tokens)
 
-    def align(self, chunk: Chunk) -> None:
+    def align(self, chunk: Chunk) -> int:
         """Shorten a chunk by less than a page if a checkpoint is due, unless it ends its prompt."""
         boundary = self._round_down(chunk.stop)
-        due = boundary - self._trails[chunk.progress].position >= SPACING
-        if due and chunk.start < boundary and chunk.stop < len(chunk.progress.tokens):
-            chunk.stop = boundary
+        due = boundary - self.trails[chunk.sequence].position >= SPACING
+        return boundary if due and chunk.start < boundary and chunk.stop < len(chunk.sequence.tokens) else chunk.stop
 
-    def advance(self, progress: Progress) -> None:
-        """Take note that a request's own slot has the state after all that it has computed."""
-        if progress.state_in not in (0, progress.state_out):
-            self.pool.release(progress.state_in)
-        progress.state_in, position = progress.state_out, progress.computed
+    def indices(self, chunks: list[Chunk], longest: int) -> tuple[Ints, Ints]:
+        """Return `state_in[S]` and `state_out[S]`: the slots with each sequence's state before and after its chunk.
+
+        Slot 0 reads as zeros, and is scratch to write. Sequences run in any order, so one may write the slot that it
+        reads, but none that another reads or writes.
+        """
+        trails = [self.trails[chunk.sequence] for chunk in chunks]
+        reads = array("i", [trail.state_in for trail in trails])
+        writes = array("i", [trail.state_out for trail in trails])
+        if not all_below(reads + writes, self.pool.size + 1) or 0 in writes:
+            raise IndexError("A recurrent state is outside the pool.")
+        written, only_read = set(writes), [trail.state_in for trail in trails if trail.state_in != trail.state_out]
+        if len(written) < len(writes) or written.intersection(only_read):
+            raise IndexError("A sequence would overwrite the recurrent state of another.")
+        if any(chunk.draft or (chunk.start == 0) != (read == 0) for chunk, read in zip(chunks, reads, strict=True)):
+            raise IndexError("A recurrent state must start from zeros at position 0 only, and takes no draft tokens.")
+        return np.frombuffer(reads, INT32), np.frombuffer(writes, INT32)
+
+    def repeatable(self, sequence: Sequence) -> bool:
+        trail = self.trails[sequence]
+        return trail.state_in != trail.state_out
+
+    def advance(self, chunk: Chunk, before: int) -> None:
+        sequence = chunk.sequence
+        # A sequence that failed to pick a token is ending, with a state one position past what counts as computed.
+        if sequence.computed != chunk.stop:
+            return
+        trail = self.trails[sequence]
+        if trail.state_in not in (0, trail.state_out):
+            self.pool.release(trail.state_in)
+        trail.state_in, position = trail.state_out, sequence.computed
         if position % self._page_tokens:
             return
-        trail = self._trails[progress]
         if position in trail.cuts[:1]:
             del trail.cuts[0]
-            self._keep(progress, LIKELY)
-        elif position >= len(progress.request.prompt):
-            self._keep_latest(progress)
+            self._keep(sequence, LIKELY)
+        elif position >= len(sequence.request.prompt):
+            self._keep_latest(sequence)
         elif position - trail.position >= SPACING:
-            self._keep(progress, 1)
+            self._keep(sequence, 1)
 
-    def forget(self, progress: Progress) -> None:
-        """Let nobody resume from any state along a request's text."""
-        for digest in progress.digests:
-            if slot := self.pool.find(digest):
+    def forget(self, sequence: Sequence) -> None:
+        for page_hash in sequence.hashes:
+            if slot := self.pool.find(page_hash):
                 self._drop(self._checkpoints[slot])
 
-    def release(self, progress: Progress) -> None:
-        for checkpoint in self._trails.pop(progress).checkpoints():
+    def release(self, sequence: Sequence) -> None:
+        trail = self.trails.pop(sequence)
+        for checkpoint in trail.checkpoints():
             checkpoint.last_used = self._clock
-        for slot in {progress.state_in, progress.state_out} - {0}:
+        for slot in {trail.state_in, trail.state_out} - {0}:
             self.pool.release(slot)
-        progress.state_in = progress.state_out = 0
 
     def _reconsider(self, hit: _Checkpoint) -> None:
         """Learn from a hit. The first is as a rule a chat moving on, and further ones show a text that many share."""
@@ -181,8 +254,8 @@ class States:
             if checkpoint.resumes <= 1:
                 checkpoint.likelihood = 1
 
-    def _keep_latest(self, progress: Progress) -> None:
-        trail = self._trails[progress]
+    def _keep_latest(self, sequence: Sequence) -> None:
+        trail = self.trails[sequence]
         trail.latest = [checkpoint for checkpoint in trail.latest if checkpoint.slot]
         if len(trail.latest) == LATEST:
             oldest = trail.latest.pop(0)
@@ -191,16 +264,16 @@ class States:
             else:
                 self._drop(oldest)
         # Further choices resume at the end of the prompt, and so does a chat that drops its reasoning.
-        prompt_end = next((each for each in trail.checkpoints() if each.position < len(progress.request.prompt)), None)
-        if checkpoint := self._keep(progress, LIKELY, spare=prompt_end):
+        prompt_end = next((each for each in trail.checkpoints() if each.position < len(sequence.request.prompt)), None)
+        if checkpoint := self._keep(sequence, LIKELY, spare=prompt_end):
             trail.latest.append(checkpoint)
 
-    def _keep(self, progress: Progress, likelihood: int, spare: _Checkpoint | None = None) -> _Checkpoint | None:
-        """Turn a request's slot into a checkpoint and give it another, unless there is no need or no room."""
-        trail, position = self._trails[progress], progress.computed
-        digest = progress.digests[position // self._page_tokens - 1]
+    def _keep(self, sequence: Sequence, likelihood: int, spare: _Checkpoint | None = None) -> _Checkpoint | None:
+        """Turn a sequence's slot into a checkpoint and give it another, unless there is no need or no room."""
+        trail, position = self.trails[sequence], sequence.computed
+        page_hash = sequence.hashes[position // self._page_tokens - 1]
         made = None
-        if slot := self.pool.find(digest):
+        if slot := self.pool.find(page_hash):
             found = self._checkpoints[slot]
             if trail.position > position - found.saving():
                 found.earlier = trail.last
@@ -209,10 +282,10 @@ class States:
             full = len(self._checkpoints) == self._most_checkpoints or self.pool.available == self.pool.idle
             if full and not self._evict(spare):
                 return None
-            slot = self.pool.publish(progress.state_out, digest)
-            made = _Checkpoint(digest, position, slot, trail.last, likelihood, self._clock)
+            slot = self.pool.publish(trail.state_out, page_hash)
+            made = _Checkpoint(page_hash, position, slot, trail.last, likelihood, self._clock)
             trail.last = self._checkpoints[slot] = made
-            progress.state_out = self.pool.allocate()
+            trail.state_out = self.pool.allocate()
         trail.cuts = [cut for cut in trail.cuts if cut - position >= LEAST_SAVING]
         return made
 
@@ -221,15 +294,15 @@ class States:
 
         Its worth is the tokens that it saves, times its likelihood, less its age. The next one in its text then saves
         more, so a long text thins out evenly. Age is counted as in the GreedyDual algorithm, by the worth of what has
-        been dropped, and a running request's text has none.
+        been dropped, and a running sequence's text has none.
         """
         idle = [each for slot, each in self._checkpoints.items() if self.pool.count_idle([slot]) and each is not spare]
         if not idle:
             return False
-        in_use = {checkpoint for trail in self._trails.values() for checkpoint in trail.checkpoints()}
+        in_use = {checkpoint for trail in self.trails.values() for checkpoint in trail.checkpoints()}
 
         def worth(checkpoint: _Checkpoint) -> int:
-            if self._pages.find(checkpoint.digest) is None:
+            if self._prefixes.find(checkpoint.page_hash) is None:
                 return -1
             age = 0 if checkpoint in in_use else self._clock - checkpoint.last_used
             return max(0, checkpoint.saving() * checkpoint.likelihood - age)
@@ -245,13 +318,13 @@ class States:
         del self._checkpoints[checkpoint.slot]
         checkpoint.slot = 0
 
-    def _find(self, progress: Progress, hits: int) -> int:
-        return (self.pool.find(progress.digests[hits - 1]) or 0) if hits else 0
+    def _find(self, sequence: Sequence, hits: int) -> int:
+        return (self.pool.find(sequence.hashes[hits - 1]) or 0) if hits else 0
 
     def _round_down(self, position: int) -> int:
         return position - position % self._page_tokens
 
 
-def _common_length(first: Sequence[bytes], second: Sequence[bytes], most: int) -> int:
-    # A digest covers all before it, so two chains never agree again once they differ.
+def _common_length(first: list[bytes], second: list[bytes], most: int) -> int:
+    # A hash covers all before it, so two chains never agree again once they differ.
     return bisect.bisect_left(range(most), True, key=lambda index: first[index] != second[index])

@@ -1,5 +1,151 @@
-"""The memory fit."""
+"""The memory fit: how large a cache, a context and a step the settings and the free memory allow."""
 
-from precast.runtime.settings import fit
+import bisect
+from dataclasses import dataclass
 
-__all__ = ["fit"]
+from precast.runtime.bundle.manifest import Limits, Manifest
+from precast.runtime.cache.groups import specs_for
+from precast.runtime.cache.kind import Spec
+from precast.runtime.errors import SettingsError
+from precast.runtime.host.resources import format_bytes, usable_cores
+from precast.runtime.settings import EngineSettings
+
+DEFAULT_CACHE_TOKENS = 32_768
+DEFAULT_CACHE_BYTES = 4_000_000_000
+SMALLEST_DEFAULT_CONTEXT = 256
+WORKING_BYTES = 100_000_000
+"""Set aside for activations, logits and requests."""
+GPU_WORKING_BYTES = 500_000_000
+"""On a GPU, also for the parts of attention, kernels and graphs."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Capacity:
+    context: int
+    specs: tuple[Spec, ...]
+    weight_bytes: int
+    step_tokens: int
+    step_sequences: int
+
+    @property
+    def cache_tokens(self) -> int:
+        return self.specs[0].pages * self.specs[0].page_tokens
+
+    @property
+    def cache_bytes(self) -> int:
+        """The memory for those tokens."""
+        return sum(spec.token_bytes for spec in self.specs)
+
+
+class _Budget:
+    """The memory that the weights leave, and what the kinds of cache make of it."""
+
+    def __init__(self, specs: list[Spec], sequences: int, free_bytes: int, *, on_cuda: bool, capped: bool) -> None:
+        self._specs, self._sequences, self._on_cuda = specs, sequences, on_cuda
+        self._fixed_bytes = sum(spec.least_bytes(0) for spec in specs)
+        self._spare_bytes = free_bytes - self._fixed_bytes
+        # The memory of a CUDA device is no use to the rest of the machine, so take most of it.
+        self._ample_bytes = self._spare_bytes * 9 // 10 if on_cuda else self._spare_bytes * 3 // 4
+        self._most_bytes = DEFAULT_CACHE_BYTES if capped and not on_cuda else self._ample_bytes
+        self.most_pages = self._pages_within(self._spare_bytes)
+
+    def price(self, pages: int) -> int:
+        """Return the least that a cache of so many pages costs, beyond an empty one."""
+        return sum(spec.least_bytes(pages) for spec in self._specs) - self._fixed_bytes
+
+    def default_pages(self, limits: Limits) -> int:
+        page_tokens = self._specs[0].page_tokens
+        if self._on_cuda:
+            pages = min(limits.step_sequences * -(-limits.context // page_tokens), self.most_pages * 9 // 10)
+        else:
+            pages = min(self._pages_within(DEFAULT_CACHE_BYTES), self.most_pages * 3 // 4)
+            pages = min(pages, DEFAULT_CACHE_TOKENS // page_tokens)
+        if granted := sum(self._grants(pages, self._ample_bytes // 2)):
+            pages = min(pages, self._pages_within(self._ample_bytes - granted))
+        return pages
+
+    def divide(self, pages: int) -> tuple[Spec, ...]:
+        """Size each kind. What the pages leave goes to more sequences at once, and to the prefix cache."""
+        grants = self._grants(pages, self._ample_bytes - self.price(pages))
+        leftover = min(self._spare_bytes * 3 // 4 - sum(grants), self._most_bytes) - self.price(pages)
+        shares = [spec.page_bytes * spec.takes_leftovers for spec in self._specs]
+        leftover_pages = max(leftover, 0) // (sum(shares) or 1)
+        return tuple(
+            spec.sized(pages, grant + leftover_pages * share)
+            for spec, grant, share in zip(self._specs, grants, shares, strict=True)
+        )
+
+    def _grants(self, pages: int, memory: int) -> list[int]:
+        """Give each kind in turn what it wants beyond its least, while the memory lasts."""
+        grants: list[int] = []
+        for spec in self._specs:
+            wanted = spec.wanted_bytes(pages, self._sequences)
+            grants.append(max(0, min(wanted, memory - sum(grants), self._most_bytes)))
+        return grants
+
+    def _pages_within(self, memory: int) -> int:
+        return bisect.bisect_right(range(1, 2**40), memory, key=self.price)
+
+
+def fit(manifests: list[Manifest], settings: EngineSettings, memory: int) -> Capacity:
+    """Size the cache and context of a model, followed by its draft model if any, for `memory` free bytes."""
+    model, limits = manifests[0], manifests[0].decoder.limits
+    on_cpu = model.target.device == "cpu"
+    step_tokens = _step_tokens(manifests, settings)
+    sequences = min(step_tokens, *(manifest.decoder.limits.step_sequences for manifest in manifests))
+    specs = specs_for([group for manifest in manifests for group in manifest.decoder.cache_groups], step_tokens)
+    page_tokens = specs[0].page_tokens
+    weight_bytes = sum(tensor.size for manifest in manifests for tensor in manifest.tensors)
+    working_bytes = WORKING_BYTES if on_cpu else GPU_WORKING_BYTES * len(manifests)
+    free_bytes, on_cuda = memory - weight_bytes - working_bytes, model.target.device == "cuda"
+    budget = _Budget(specs, sequences, free_bytes, on_cuda=on_cuda, capped=not settings.kv_cache_tokens)
+
+    if settings.max_context is not None and settings.max_context > limits.context:
+        raise SettingsError(
+            f"--max-context is {settings.max_context}, but {model.name} has a context of "
+            f"{limits.context} tokens. Lower it or leave it out."
+        )
+    least_tokens = settings.kv_cache_tokens or settings.max_context or min(SMALLEST_DEFAULT_CONTEXT, limits.context)
+    pages = -(-least_tokens // page_tokens)
+    if settings.kv_cache_tokens is None:
+        pages = max(pages, budget.default_pages(limits))
+    if settings.max_context is not None and settings.max_context > pages * page_tokens:
+        raise SettingsError(
+            f"--max-context is {settings.max_context}, but --kv-cache-tokens is {settings.kv_cache_tokens}. "
+            "The cache must hold at least one whole context."
+        )
+    if pages > budget.most_pages:
+        flag = "--kv-cache-tokens" if settings.kv_cache_tokens else "--max-context"
+        remedy = (
+            f"Lower {flag} to {budget.most_pages * page_tokens} or less, or compile with --kv-dtype q8"
+            if budget.most_pages
+            else "Free some memory, or use a smaller model or --quant q4"
+        )
+        fixed = "".join(
+            f", {format_bytes(spec.least_bytes(0))} for {spec.contents}" for spec in specs if spec.least_bytes(0)
+        )
+        raise SettingsError(
+            f"{model.name} needs {format_bytes(weight_bytes)} for weights, {format_bytes(budget.price(pages))} for a "
+            f"cache of {pages * page_tokens} tokens{fixed} and {format_bytes(working_bytes)} to work in, "
+            f"but {format_bytes(memory)} of {'memory' if on_cpu else 'GPU memory'} is available. {remedy}."
+        )
+    sized = budget.divide(pages)
+    return Capacity(
+        context=settings.max_context or min(limits.context, pages * page_tokens),
+        specs=sized,
+        weight_bytes=weight_bytes,
+        step_tokens=step_tokens,
+        step_sequences=min(sequences, *(spec.most_sequences for spec in sized)),
+    )
+
+
+def _step_tokens(manifests: list[Manifest], settings: EngineSettings) -> int:
+    most = min(manifest.decoder.limits.step_tokens for manifest in manifests)
+    if (settings.max_batch_tokens or 0) > most:
+        raise SettingsError(
+            f"--max-batch-tokens is {settings.max_batch_tokens}, but the bundle was compiled for at most {most} tokens "
+            "a step. Lower it or leave it out."
+        )
+    # A larger step costs memory for its activations, and pays only where it gives more threads a share of attention.
+    ample = max(128, 32 * (settings.threads or usable_cores())) if manifests[0].target.device == "cpu" else most
+    return settings.max_batch_tokens or min(ample, most)

@@ -1,15 +1,13 @@
 """One position's logits as the engine uses them, whether they are in this machine's memory or on a GPU."""
 
 import math
-from array import array
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
 
-from precast.runtime.device.program import Floats, HostProgram
+from precast.runtime.device.arrays import Floats, Ints
 from precast.runtime.request import Logprob
-from precast.runtime.sampling.sampler import Sampler
 
 Reporter = Callable[[int, int | None], Logprob]
 """Gives a token's logprob, with some number of the likeliest alternatives."""
@@ -22,9 +20,26 @@ class Row(Protocol):
     best: int
 
     def reporter(self) -> Reporter:
-        """Ask before `pick`, which may overwrite the logits."""
+        """Ask before sampling, which may overwrite the logits."""
 
-    def pick(self, sampler: Sampler, tokens: "array[int]") -> int: ...
+    def shortlist(self, top_k: int) -> tuple[Ints | None, Floats, int]:
+        """Return ids in order, or None for all, with their logits and the index of the first largest.
+
+        They include the `top_k` likeliest, or all tokens where that is 0.
+        """
+
+
+class HostProgram(Protocol):
+    """What a program on the CPU has for its logits, which are writable arrays."""
+
+    def log_softmax(self, logits: Floats) -> Floats:
+        """Normalize at most `Limits.head_rows` rows of logits."""
+
+    def top_k(self, values: Floats, k: int) -> Ints:
+        """Return the ids [R, k] of the largest finite values of each row, best first, ties by id.
+
+        `k` is from 1 to `Limits.top_k`, and at most `vocab_size`.
+        """
 
 
 def row_of(program: Any, logits: Any, index: int, vocabulary: int, ranks: int = 1) -> Row:
@@ -66,6 +81,6 @@ class _HostRow:
 
         return report
 
-    def pick(self, sampler: Sampler, tokens: "array[int]") -> int:
+    def shortlist(self, top_k: int) -> tuple[None, Floats, int]:
         logits = self._logits
-        return sampler.pick(logits[: self._vocabulary] if len(logits) > self._vocabulary else logits, self.best, tokens)
+        return None, logits[: self._vocabulary] if len(logits) > self._vocabulary else logits, self.best

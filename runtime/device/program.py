@@ -1,13 +1,18 @@
-"""The functions that a compiled library exports, as the rest of the runtime sees them."""
+"""A decoder's compiled functions as the engine sees them, and opening them on the device that they are for.
 
-from collections.abc import Sequence, Sized
-from typing import Any, Protocol
+TVM's runtime is imported only when a program is opened.
+"""
 
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Callable, Mapping, Sequence, Sized
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol
 
-Ints = NDArray[np.int32]
-Floats = NDArray[np.float32]
+from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.device.arrays import Floats, Ints
+from precast.runtime.errors import SettingsError
+
+if TYPE_CHECKING:
+    from precast.runtime.device.gpu.device import Device
 
 
 class Program(Protocol):
@@ -20,23 +25,11 @@ class Program(Protocol):
     def pools(self) -> Sequence[Sized]:
         """For each cache group, [pages, page_bytes]. On a CPU, a page costs memory only once it is written."""
 
-    def step(
-        self,
-        tokens: Ints,
-        positions: Ints,
-        query_starts: Ints,
-        kv_lengths: Ints,
-        output_rows: Ints,
-        indices: Sequence[tuple[Ints, Ints]],
-    ) -> Any:
+    def step(self, inputs: Mapping[str, Ints]) -> Any:
         """Run T tokens of S sequences, and return the hidden states [R, width] of R >= 1 of them, to be sliced.
 
-        `indices` holds `slots[T]` and `page_table[S, P]` for each paged cache group. A slot is
-        `page * page_tokens + position % page_tokens`, and a table is padded with page 0.
-
-        For a recurrent group it holds `state_in[S]` and `state_out[S]`: the rows of the pool with each sequence's state
-        before and after its tokens. Row 0 reads as zeros, and is scratch to write. A sequence may write the row that
-        it reads, but none that another reads or writes.
+        `inputs` has each parameter that the manifest lists, but for the pools and the weights: `token_ids[T]`,
+        `positions[T]`, `query_starts[S + 1]`, `kv_lengths[S]`, `output_rows[R]`, and each cache group's indices.
         """
 
     def head(self, hidden: Any) -> Any:
@@ -55,14 +48,40 @@ class Program(Protocol):
         """Make the keys in some slots as they would be `distance` positions later, or earlier if it is negative."""
 
 
-class HostProgram(Program, Protocol):
-    """A program on the CPU, whose hidden states and logits are writable arrays."""
+def open_gpu(bundle: Bundle, device: int | None) -> "Device | None":
+    """Return the GPU that will run a bundle, or None for the CPU. Refuse one that cannot, with the remedy."""
+    if bundle.manifest.target.device == "cpu":
+        if device is not None:
+            raise SettingsError(
+                f"--device chooses a GPU, but {bundle.manifest.name} was compiled for the CPU. Leave it out, or "
+                "compile with --target cuda:sm_90 or --target metal."
+            )
+        return None
 
-    def log_softmax(self, logits: Floats) -> Floats:
-        """Normalize at most `Limits.head_rows` rows of logits."""
+    from precast.runtime.device.gpu.device import Device
 
-    def top_k(self, values: Floats, k: int) -> Ints:
-        """Return the ids [R, k] of the largest finite values of each row, best first, ties by id.
+    return Device(bundle.manifest.target, device or 0)
 
-        `k` is from 1 to `Limits.top_k`, and at most `vocab_size`.
-        """
+
+def open_program(bundle: Bundle, pages: Sequence[int], threads: int, device: int | None = None) -> Program:
+    if gpu := open_gpu(bundle, device):
+        from precast.runtime.device.gpu.program import GpuProgram
+
+        return GpuProgram(bundle, pages, threads, gpu)
+
+    from precast.runtime.device.cpu import CpuProgram
+
+    return CpuProgram(bundle, pages, threads)
+
+
+def bandwidth_meter(bundle: Bundle, threads: int, device: int | None) -> Callable[[], float]:
+    """Return a way to measure the bytes a second that a bundle's kernels can read. It puts no weights on a GPU."""
+    from precast.runtime.device import cpu
+    from precast.runtime.device.library import NativeLibrary
+
+    if (gpu := open_gpu(bundle, device)) is None:
+        return partial(cpu.read_bandwidth, NativeLibrary(bundle.library_path(), threads))
+
+    from precast.runtime.device.gpu.program import read_bandwidth
+
+    return partial(read_bandwidth, NativeLibrary(bundle.library_path(), 1, gpu.handle), gpu)

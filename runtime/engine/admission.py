@@ -17,8 +17,8 @@ class Admission:
 
     @classmethod
     def of(cls, manifest: Manifest, tokenizer: Tokenizer, context: int) -> Self:
-        vocabulary = min(tokenizer.size, manifest.vocab_size)
-        return cls(context=context, vocabulary=vocabulary, top_logprobs=manifest.limits.top_k)
+        vocabulary = min(tokenizer.size, manifest.main.vocab_size)
+        return cls(context=context, vocabulary=vocabulary, top_logprobs=manifest.main.limits.top_k)
 
     def check(self, request: Request) -> None:
         """Raise `RequestError` for a request that cannot run."""

@@ -6,7 +6,7 @@ from typing import cast
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.bundle.manifest import Probe
 from precast.runtime.chat.tokenizer import Tokenizer
-from precast.runtime.device.programs import open_gpu
+from precast.runtime.device.program import open_gpu
 from precast.runtime.engine import self_test
 from precast.runtime.engine.embedder import Embedder
 from precast.runtime.engine.engine import Engine

@@ -41,7 +41,7 @@ class Embedder:
     """Calls from several threads take turns, an input at a time, and each uses all of the kernels' threads."""
 
     def __init__(self, bundle: Bundle, settings: EngineSettings | None = None) -> None:
-        from precast.runtime.device.cpu import NativeLibrary, as_tensor
+        from precast.runtime.device.library import NativeLibrary, as_tensor
 
         manifest, settings = bundle.manifest, settings or EngineSettings()
         self._encoder = encoder = manifest.text_encoder

@@ -10,11 +10,11 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from typing import TYPE_CHECKING
 
 from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.cache.sequence import Sequence
 from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.engine.admission import Admission
 from precast.runtime.engine.loading import load
-from precast.runtime.engine.sequence import Progress
-from precast.runtime.engine.step import Result, Worker
+from precast.runtime.engine.step import Result
 from precast.runtime.errors import GenerationError
 from precast.runtime.host.resources import return_freed_memory
 from precast.runtime.request import EngineStats, Request, Sampling, TokenEvent
@@ -34,7 +34,6 @@ _logger = logging.getLogger(__name__)
 class Engine:
     def __init__(self, bundle: Bundle, settings: EngineSettings | None = None, memory: int | None = None) -> None:
         """`memory` is the most bytes to plan for, weights included, where the machine is shared."""
-        bundle.require_decoder()
         self.bundle = bundle
         self.settings = settings or EngineSettings()
         self.tokenizer = Tokenizer(bundle.tokenizer_json)
@@ -42,14 +41,14 @@ class Engine:
         loaded = load(bundle, self.settings, self.tokenizer, memory)
         return_freed_memory()
         self.context = loaded.capacity.context
-        self.worker: Worker = loaded.worker
+        self.core = loaded.core
         """For the engine's own thread. Others may only read its counts."""
         self._loaded = loaded
         self._admission = Admission.of(bundle.manifest, self.tokenizer, self.context)
 
         self._lock = threading.Lock()
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._readers: dict[Progress, tuple[asyncio.AbstractEventLoop | None, Deliver]] = {}
+        self._readers: dict[Sequence, tuple[asyncio.AbstractEventLoop | None, Deliver]] = {}
         self._stopped: str | None = None
         self._thread = threading.Thread(target=self._serve, name="precast-engine", daemon=True)
         self._thread.start()
@@ -65,20 +64,20 @@ class Engine:
         return list(self._loaded.description)
 
     def stats(self) -> EngineStats:
-        worker, scheduler = self.worker, self.worker.scheduler
+        core, scheduler, pool = self.core, self.core.scheduler, self.core.scheduler.cache.pool
         running = len(scheduler.running) if self.healthy else 0
         return EngineStats(
             waiting=max(0, len(self._readers) - running),
             running=running,
-            pages=scheduler.pool.size,
-            pages_in_use=scheduler.pool.size - scheduler.pool.available,
-            pages_cached=scheduler.pool.idle,
+            pages=pool.size,
+            pages_in_use=pool.size - pool.available,
+            pages_cached=pool.idle,
             prompt_tokens=scheduler.prompt_tokens,
             cached_tokens=scheduler.cached_tokens,
-            generated_tokens=worker.generated_tokens,
+            generated_tokens=core.generated_tokens,
             preemptions=scheduler.preemptions,
-            drafted_tokens=worker.drafted_tokens,
-            accepted_tokens=worker.accepted_tokens,
+            drafted_tokens=core.drafted_tokens,
+            accepted_tokens=core.accepted_tokens,
         )
 
     def check(self, request: Request) -> None:
@@ -140,62 +139,62 @@ class Engine:
     def _enqueue(
         self, request: Request, guide: Guide | None, loop: asyncio.AbstractEventLoop | None, deliver: Deliver
     ) -> Callable[[], None]:
-        progress = Progress(request, self.context)
+        sequence = Sequence(request, self.context)
         with self._lock:
             if self._stopped is not None:
                 raise GenerationError(self._stopped)
-            self._readers[progress] = (loop, deliver)
-        self._commands.put(lambda: self.worker.add(progress, guide))
-        return lambda: self._cancel(progress)
+            self._readers[sequence] = (loop, deliver)
+        self._commands.put(lambda: self.core.add(sequence, guide))
+        return lambda: self._cancel(sequence)
 
-    def _cancel(self, progress: Progress) -> None:
+    def _cancel(self, sequence: Sequence) -> None:
         # No lock: the garbage collector may close a generator on any thread, at any point.
-        if self._readers.pop(progress, None):
-            self._commands.put(lambda: self.worker.remove(progress))
+        if self._readers.pop(sequence, None):
+            self._commands.put(lambda: self.core.remove(sequence))
 
     def _serve(self) -> None:
         reason = "The engine has been closed."
         try:
             while self._obey():
-                self._deliver(self.worker.step())
+                self._deliver(self.core.step())
         except BaseException as error:
             _logger.exception("The engine has stopped.")
             reason = f"The engine has stopped after an internal error, and must be restarted: {error!r}"
         with self._lock:
             self._stopped = reason
-        self._deliver([(progress, GenerationError(reason)) for progress in self._readers.copy()])
+        self._deliver([(sequence, GenerationError(reason)) for sequence in self._readers.copy()])
 
     def _obey(self) -> bool:
         """Take in arrivals and cancellations, sleeping while there is no work. Return False to stop."""
-        while not (self.worker.busy and self._commands.empty()):
+        while not (self.core.busy and self._commands.empty()):
             command = self._commands.get()
             if command is None:
                 return False
             command()
         return True
 
-    def _deliver(self, results: list[tuple[Progress, Result]]) -> None:
-        by_loop: dict[asyncio.AbstractEventLoop, list[tuple[Progress, Deliver, Result]]] = {}
-        for progress, result in results:
+    def _deliver(self, results: list[tuple[Sequence, Result]]) -> None:
+        by_loop: dict[asyncio.AbstractEventLoop, list[tuple[Sequence, Deliver, Result]]] = {}
+        for sequence, result in results:
             last = isinstance(result, GenerationError) or result.finish
-            reader = self._readers.pop(progress, None) if last else self._readers.get(progress)
+            reader = self._readers.pop(sequence, None) if last else self._readers.get(sequence)
             if reader is None:
                 continue
             loop, deliver = reader
             if loop is None:
                 deliver(result)
             else:
-                by_loop.setdefault(loop, []).append((progress, deliver, result))
+                by_loop.setdefault(loop, []).append((sequence, deliver, result))
         for loop, deliveries in by_loop.items():
             try:
                 loop.call_soon_threadsafe(_hand_over, deliveries)
             except RuntimeError:
                 # The loop has been closed, with its readers still waiting.
-                for progress, _, _ in deliveries:
-                    self._cancel(progress)
+                for sequence, _, _ in deliveries:
+                    self._cancel(sequence)
 
 
-def _hand_over(deliveries: list[tuple[Progress, Deliver, Result]]) -> None:
+def _hand_over(deliveries: list[tuple[Sequence, Deliver, Result]]) -> None:
     for _, deliver, result in deliveries:
         deliver(result)
 

@@ -3,7 +3,8 @@
 import math
 
 from precast.runtime.bundle.manifest import Manifest
-from precast.runtime.engine.sequence import Batch
+from precast.runtime.cache.groups import KINDS
+from precast.runtime.cache.sequence import Batch
 
 STEP_SECONDS = 0.25
 LEAST_COST = 24.0
@@ -24,9 +25,11 @@ class Pacer:
 
     @classmethod
     def for_model(cls, manifest: Manifest) -> "Pacer":
-        matrices = (tensor for tensor in manifest.tensors if manifest.vocab_size not in tensor.shape)
+        decoder = manifest.decoder
+        matrices = (tensor for tensor in manifest.tensors if decoder.vocab_size not in tensor.shape)
         weights = sum(math.prod(tensor.shape) * manifest.share_read(tensor) for tensor in matrices)
-        attention = 2 * manifest.hidden_size * max(1, sum(group.layers for group in manifest.paged_groups))
+        layers = sum(group.layers for group in decoder.cache_groups if KINDS[group.kind].paged)
+        attention = 2 * decoder.hidden_size * max(1, layers)
         return cls(max(1.0, weights / (_ATTENTION_SLOWDOWN * attention)))
 
     def token_cost(self, position: float) -> float:

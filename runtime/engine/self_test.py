@@ -7,8 +7,7 @@ import numpy as np
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.bundle.manifest import Manifest, Probe
 from precast.runtime.device.logits import row_of
-from precast.runtime.device.program import Program
-from precast.runtime.device.programs import open_program
+from precast.runtime.engine.executor import Executor
 from precast.runtime.errors import BundleError
 
 PROMPT = "The ferry leaves at 7:45, crosses the bay in half an hour, and is back in the harbour before noon."
@@ -18,44 +17,22 @@ GPU_TOLERANCE = 0.5
 
 
 def max_tokens(manifest: Manifest) -> int:
-    return min(manifest.limits.context, manifest.limits.step_tokens, manifest.limits.head_rows)
+    limits = manifest.decoder.limits
+    return min(limits.context, limits.step_tokens, limits.head_rows)
 
 
 def record(bundle: Bundle, tokens: Sequence[int], threads: int) -> Probe:
-    return Probe(tuple(tokens), _score(bundle.manifest, _open(bundle, threads), tokens))
+    return Probe(tuple(tokens), _score(bundle, Executor.for_one_text(bundle, len(tokens), threads), tokens))
 
 
-def _open(bundle: Bundle, threads: int, device: int | None = None) -> Program:
-    manifest = bundle.manifest
-    pages = [-(-max_tokens(manifest) // group.page_tokens) + 1 for group in manifest.paged_groups]
-    return open_program(bundle, [*pages, 2] if manifest.state_bytes else pages, threads, device)
-
-
-def _score(manifest: Manifest, program: Program, tokens: Sequence[int]) -> tuple[float, ...]:
+def _score(bundle: Bundle, executor: Executor, tokens: Sequence[int]) -> tuple[float, ...]:
     """Read all but the last input in one step and that one alone, so that both kinds of tile run."""
-    groups = manifest.paged_groups
-    count = len(tokens) - 1
-    pages = [-(-count // group.page_tokens) for group in groups]
-    ids = np.array(tokens, np.int32)
-    logprobs: list[float] = []
-    for start, stop in ((0, count - 1), (count - 1, count)):
-        if start == stop:
-            continue
-        positions = np.arange(start, stop, dtype=np.int32)
-        # The sequence takes the pages from 1 on, in order.
-        indices = [
-            (positions + group.page_tokens, np.arange(1, used + 1, dtype=np.int32)[None])
-            for group, used in zip(groups, pages, strict=True)
-        ]
-        if manifest.state_bytes:
-            indices.append((np.array([start > 0], np.int32), np.ones(1, np.int32)))
-        rows = positions - start
-        bounds, lengths = np.array([0, stop - start], np.int32), np.array([stop], np.int32)
-        hidden = program.step(ids[start:stop], positions, bounds, lengths, rows, indices)
-        logits = program.head(hidden)
-        for index, token in enumerate(tokens[start + 1 : stop + 1]):
-            logprobs.append(row_of(program, logits, index, manifest.vocab_size).reporter()(token, None).value)
-    return tuple(logprobs)
+    rows = (
+        row_of(executor.program, logits, index, bundle.manifest.decoder.vocab_size)
+        for logits in executor.read(tokens, step_tokens=max(len(tokens) - 2, 1))
+        for index in range(len(logits))
+    )
+    return tuple(row.reporter()(token, None).value for row, token in zip(rows, tokens[1:], strict=True))
 
 
 def _recorded(bundle: Bundle) -> Probe:
@@ -65,13 +42,12 @@ def _recorded(bundle: Bundle) -> Probe:
     return recorded
 
 
-def verify(bundle: Bundle, program: Program) -> float:
+def verify(bundle: Bundle, executor: Executor) -> float:
     """Return how far a GPU's logprobs are from the recorded ones on average, or raise `BundleError` if too far."""
-    recorded, groups = _recorded(bundle), bundle.manifest.paged_groups
-    room = min((len(pool) - 1) * group.page_tokens for pool, group in zip(program.pools, groups, strict=False))
+    recorded, room = _recorded(bundle), executor.cache.pool.size * executor.cache.page_tokens
     remedy = "Do not serve it here: `pytest -m gpu` in precast's source finds the kernel at fault."
     try:
-        found = _score(bundle.manifest, program, recorded.tokens[: room + 1])
+        found = _score(bundle, executor, recorded.tokens[:room])
     except RuntimeError as error:
         raise BundleError(f"{bundle.path} fails on this GPU: {str(error).strip()}\n{remedy}") from None
     distance = float(np.abs(np.subtract(found, recorded.logprobs[: len(found)])).mean())
@@ -84,7 +60,7 @@ def verify(bundle: Bundle, program: Program) -> float:
 
 
 def replay_on_gpu(bundle: Bundle, device: int | None) -> float:
-    return verify(bundle, _open(bundle, 1, device))
+    return verify(bundle, Executor.for_one_text(bundle, max_tokens(bundle.manifest), 1, device))
 
 
 def replay(bundle: Bundle, threads: int) -> int:

@@ -1,17 +1,17 @@
-"""Guesses at a request's next tokens. The model checks them in one step, and a wrong one costs only time."""
+"""Drafts a sequence's next tokens. The model checks them in one step, and a rejected one costs only time."""
 
 from array import array
 from collections.abc import Callable
 from typing import Protocol
 
+from precast.runtime.cache.sequence import Batch, Chunk, Sequence
 from precast.runtime.device.logits import row_of
 from precast.runtime.engine.executor import Executor
-from precast.runtime.engine.sequence import Batch, Chunk, Progress
 
 Reserve = Callable[[Chunk, int], int]
 
 SPECULATIVE_STEP_TOKENS = 8
-"""Guesses fill a step up to this size. A step waits mostly for memory until then, and for arithmetic after."""
+"""Draft tokens fill a step up to this size. A step waits mostly for memory until then, and for arithmetic after."""
 _NGRAM = 3
 _LONGEST_MATCH = 24
 
@@ -20,31 +20,31 @@ class Drafter(Protocol):
     def propose(self, batch: Batch, reserve: Reserve) -> None:
         """Set `draft` on some chunks, with no more tokens than `reserve` grants."""
 
-    def forget(self, progress: Progress) -> None:
-        """Drop what is known of a request that has ended."""
+    def forget(self, sequence: Sequence) -> None:
+        """Drop what is known of a sequence that has ended."""
 
 
 class _Record:
-    """How often a request's recent guesses were right, whether or not they were sent to be checked."""
+    """How often a sequence's recent draft tokens were right, whether or not they were sent to be checked."""
 
     def __init__(self) -> None:
         self.accuracy = 0.7
         self._position = 0
-        self._guesses: list[int] = []
+        self._draft: list[int] = []
 
-    def expect(self, position: int, guesses: list[int]) -> None:
-        self._position, self._guesses = position, guesses
+    def expect(self, position: int, draft: list[int]) -> None:
+        self._position, self._draft = position, draft
 
     def settle(self, tokens: "array[int]") -> None:
-        for guess, token in zip(self._guesses, tokens[self._position :], strict=False):
-            self.accuracy += ((guess == token) - self.accuracy) / 8
-            if guess != token:
+        for drafted, token in zip(self._draft, tokens[self._position :], strict=False):
+            self.accuracy += ((drafted == token) - self.accuracy) / 8
+            if drafted != token:
                 break
-        self._guesses = []
+        self._draft = []
 
 
 def _worthwhile(accuracy: float, price: float, most: int) -> int:
-    """Count the guesses in a row whose chance of being used exceeds their `price`, as a share of a plain step."""
+    """Count the draft tokens whose chance of being accepted exceeds their `price`, as a share of a plain step."""
     count, chance = 0, accuracy
     while count < most and chance > price:
         count, chance = count + 1, chance * accuracy
@@ -52,13 +52,13 @@ def _worthwhile(accuracy: float, price: float, most: int) -> int:
 
 
 def _room(batch: Batch, step_tokens: int) -> int:
-    """Return the most guesses for each chunk."""
+    """Return the most draft tokens for each chunk."""
     spare = min(SPECULATIVE_STEP_TOKENS, step_tokens) - sum(chunk.stop - chunk.start for chunk in batch.chunks)
     return max(0, spare) // len(batch.chunks)
 
 
 class _History(_Record):
-    """Follows the earlier passage that the end of a request's tokens repeats."""
+    """Follows the earlier passage that the end of a sequence's tokens repeats."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -87,41 +87,41 @@ class _History(_Record):
 
 
 class PromptLookup:
-    """Guesses that a passage which is being repeated will go on as it did before."""
+    """Drafts what followed the earlier copy of a passage that is being repeated."""
 
     _PRICE = 0.45
 
     def __init__(self, step_tokens: int) -> None:
         self._step_tokens = step_tokens
-        self._histories: dict[Progress, _History] = {}
+        self._histories: dict[Sequence, _History] = {}
 
     def propose(self, batch: Batch, reserve: Reserve) -> None:
         room = _room(batch, self._step_tokens)
         for chunk in batch.chunks if room else ():
             if not chunk.samples:
                 continue
-            tokens = chunk.progress.tokens
-            history = self._histories.get(chunk.progress) or self._histories.setdefault(chunk.progress, _History())
+            tokens = chunk.sequence.tokens
+            history = self._histories.get(chunk.sequence) or self._histories.setdefault(chunk.sequence, _History())
             history.settle(tokens)
             history.follow(tokens)
             if not history.matched:
                 continue
-            guesses = tokens[history.cursor : history.cursor + room].tolist()
-            history.expect(len(tokens), guesses)
+            draft = tokens[history.cursor : history.cursor + room].tolist()
+            history.expect(len(tokens), draft)
             # A long match is likelier to go on than a short one.
             accuracy = min(history.accuracy, history.matched / (history.matched + 2))
-            if count := _worthwhile(accuracy, self._PRICE, len(guesses)):
-                chunk.draft = guesses[: reserve(chunk, count)]
+            if count := _worthwhile(accuracy, self._PRICE, len(draft)):
+                chunk.draft = draft[: reserve(chunk, count)]
 
-    def forget(self, progress: Progress) -> None:
-        self._histories.pop(progress, None)
+    def forget(self, sequence: Sequence) -> None:
+        self._histories.pop(sequence, None)
 
 
 class DraftModel:
-    """Guesses with a small model. It runs every chunk into the same pages of a pool of its own.
+    """Drafts with a small model. It runs every chunk into the same pages of a pool of its own.
 
     So it shares prefixes and is preempted with the large model, and needs no scheduler. Now and then one
-    of its positions is left stale, which can spoil a guess but never an answer.
+    of its positions is left stale, which can spoil a draft but never an answer.
     """
 
     def __init__(self, executor: Executor, vocabulary: int, step_tokens: int, relative_size: float) -> None:
@@ -129,50 +129,50 @@ class DraftModel:
         self._vocabulary = vocabulary
         self._step_tokens = step_tokens
         self._price = 0.25 + relative_size
-        self._records: dict[Progress, _Record] = {}
-        self._reached: dict[Progress, int] = {}
+        self._records: dict[Sequence, _Record] = {}
+        self._reached: dict[Sequence, int] = {}
 
     def propose(self, batch: Batch, reserve: Reserve) -> None:
         context = self._executor.limits.context
-        for _, move in batch.moves:
+        for move in batch.moves:
             if abs(move.distance) < context:
                 self._executor.move(move)
         room = _room(batch, self._step_tokens)
         spare = self._step_tokens - sum(chunk.stop - chunk.start for chunk in batch.chunks)
         pending, wanted = [], {}
         for chunk in batch.chunks:
-            progress = chunk.progress
+            sequence = chunk.sequence
             if chunk.stop + room > context:
                 continue
-            # Its last guess never ran here. If that was accepted, it runs now.
-            behind = spare > 0 and self._reached.get(progress) == chunk.start - 1
+            # Its last draft token never ran here. If that was accepted, it runs now.
+            behind = spare > 0 and self._reached.get(sequence) == chunk.start - 1
             spare -= behind
-            pending.append(Chunk(progress, chunk.start - behind, chunk.stop))
+            pending.append(Chunk(sequence, chunk.start - behind, chunk.stop))
             if room and chunk.samples:
-                record = self._records.setdefault(progress, _Record())
-                record.settle(progress.tokens)
-                wanted[progress] = (chunk, reserve(chunk, _worthwhile(record.accuracy, self._price, room)), record)
+                record = self._records.setdefault(sequence, _Record())
+                record.settle(sequence.tokens)
+                wanted[sequence] = (chunk, reserve(chunk, _worthwhile(record.accuracy, self._price, room)), record)
 
-        guesses: dict[Progress, list[int]] = {progress: [] for progress in wanted}
+        drafts: dict[Sequence, list[int]] = {sequence: [] for sequence in wanted}
         while pending:
-            outputs = [[chunk.end - 1] if chunk.progress in wanted else [] for chunk in pending]
+            outputs = [[chunk.end - 1] if chunk.sequence in wanted else [] for chunk in pending]
             pieces = self._executor.run(pending, outputs)
             program, vocabulary = self._executor.program, self._vocabulary
             rows = (row_of(program, logits, row, vocabulary) for logits in pieces for row in range(len(logits)))
             picks = iter([row.best if row.finite else 0 for row in rows])
             following = []
             for chunk in pending:
-                self._reached[chunk.progress] = chunk.end
-                if chunk.progress in wanted:
-                    so_far = guesses[chunk.progress]
+                self._reached[chunk.sequence] = chunk.end
+                if chunk.sequence in wanted:
+                    so_far = drafts[chunk.sequence]
                     so_far.append(next(picks))
-                    if len(so_far) < wanted[chunk.progress][1]:
-                        following.append(Chunk(chunk.progress, chunk.end, chunk.stop, so_far.copy()))
+                    if len(so_far) < wanted[chunk.sequence][1]:
+                        following.append(Chunk(chunk.sequence, chunk.end, chunk.stop, so_far.copy()))
             pending = following
-        for progress, (chunk, count, record) in wanted.items():
-            record.expect(len(progress.tokens), guesses[progress])
-            chunk.draft = guesses[progress][:count]
+        for sequence, (chunk, count, record) in wanted.items():
+            record.expect(len(sequence.tokens), drafts[sequence])
+            chunk.draft = drafts[sequence][:count]
 
-    def forget(self, progress: Progress) -> None:
-        self._records.pop(progress, None)
-        self._reached.pop(progress, None)
+    def forget(self, sequence: Sequence) -> None:
+        self._records.pop(sequence, None)
+        self._reached.pop(sequence, None)

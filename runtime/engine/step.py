@@ -1,21 +1,22 @@
-"""One step of the engine: schedule, run, sample, commit. It knows nothing of threads."""
+"""One step of the engine: schedule, execute, sample, commit. It knows nothing of threads."""
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from precast.runtime.cache.sequence import Batch, Chunk, Sequence
 from precast.runtime.device.logits import row_of
 from precast.runtime.engine.executor import Executor
-from precast.runtime.engine.pacing import Pacer
 from precast.runtime.engine.scheduler import Scheduler
-from precast.runtime.engine.sequence import Batch, Chunk, Progress
 from precast.runtime.engine.speculation import Drafter
 from precast.runtime.errors import GenerationError, PrecastError
 from precast.runtime.request import Finish, Logprob, TokenEvent
 from precast.runtime.sampling.sampler import Guide, Sampler
 
 Result = TokenEvent | GenerationError
+_Rows = tuple[list[tuple[Chunk, int]], Any]
+"""The chunk and position of each of some rows of logits, and those rows."""
 
 _logger = logging.getLogger(__name__)
 
@@ -28,16 +29,15 @@ class _NonFiniteLogits(GenerationError):
         )
 
 
-class Worker:
+class EngineCore:
     def __init__(
         self,
         *,
         scheduler: Scheduler,
         executor: Executor,
-        pacer: Pacer,
         drafter: Drafter | None,
         vocabulary: int,
-        stop_tokens: Sequence[int],
+        stop_tokens: Iterable[int],
         token_bytes: Callable[[int], bytes],
     ) -> None:
         self.scheduler = scheduler
@@ -45,59 +45,46 @@ class Worker:
         self.generated_tokens = 0
         self.drafted_tokens = 0
         self.accepted_tokens = 0
-        self._pacer = pacer
         self._drafter = drafter
         self._vocabulary = vocabulary
         """The ids that the tokenizer has. The head may have more rows, which are never picked."""
         self._stop_tokens = frozenset(stop_tokens)
         self._token_bytes = token_bytes
-        self._samplers: dict[Progress, Sampler] = {}
-        self._results: list[tuple[Progress, Result]] = []
-        self._ending: dict[Progress, bool] = {}
-        """The requests that this step ends, and whether their pages are suspect."""
-        self._apart: dict[Progress, int] = {}
-        """For a request that lost its state in a failed step, the position up to which it runs by itself."""
+        self._samplers: dict[Sequence, Sampler] = {}
+        self._results: list[tuple[Sequence, Result]] = []
+        self._ending: dict[Sequence, bool] = {}
+        """The sequences that this step ends, and whether their pages are suspect."""
+        self._spoiled: set[Sequence] = set()
+        """Those whose chunk failed in company, and cannot run again."""
+        self._apart: dict[Sequence, int] = {}
+        """For a sequence that was spoiled, the position up to which it runs by itself."""
 
     @property
     def busy(self) -> bool:
         return bool(self._samplers)
 
-    def add(self, progress: Progress, guide: Guide | None = None) -> None:
-        self._samplers[progress] = Sampler(progress.request, guide, self.executor.program.exp, self._token_bytes)
-        self.scheduler.add(progress)
+    def add(self, sequence: Sequence, guide: Guide | None = None) -> None:
+        self._samplers[sequence] = Sampler(sequence.request, guide, self.executor.program.exp, self._token_bytes)
+        self.scheduler.add(sequence)
 
-    def remove(self, progress: Progress, *, suspect: bool = False) -> None:
-        """End a request, if it has not ended, and return its pages."""
-        if self._samplers.pop(progress, None):
-            self.scheduler.remove(progress, suspect=suspect)
-            self._apart.pop(progress, None)
+    def remove(self, sequence: Sequence, *, suspect: bool = False) -> None:
+        """End a sequence, if it has not ended, and return its pages."""
+        if self._samplers.pop(sequence, None):
+            self.scheduler.remove(sequence, suspect=suspect)
+            self._apart.pop(sequence, None)
             if self._drafter:
-                self._drafter.forget(progress)
+                self._drafter.forget(sequence)
 
-    def step(self) -> list[tuple[Progress, Result]]:
+    def step(self) -> list[tuple[Sequence, Result]]:
         started = time.perf_counter()
-        self._results, self._ending = [], {}
         batch = self.scheduler.schedule()
-        self._prepare(batch)
-        spoiled = self._run_apart_on_failure(batch.chunks)
-        for chunk in batch.chunks:
-            if chunk.progress not in spoiled:
-                if not self._ending.get(chunk.progress):
-                    self._commit(chunk)
-            elif chunk.progress not in self._ending:
-                self._apart[chunk.progress] = chunk.end
-                self.scheduler.restart(chunk.progress)
-        for progress, suspect in self._ending.items():
-            self.remove(progress, suspect=suspect)
-        self._pacer.record(batch, time.perf_counter() - started)
-        return self._results
+        self._draft(batch)
+        self._sample(self._execute(batch))
+        results = self._commit(batch)
+        self.scheduler.pacer.record(batch, time.perf_counter() - started)
+        return results
 
-    def _prepare(self, batch: Batch) -> None:
-        for progress, move in batch.moves:
-            try:
-                self.executor.move(move)
-            except Exception as error:
-                self._fail(progress, error, suspect=True)
+    def _draft(self, batch: Batch) -> None:
         if self._drafter:
             try:
                 self._drafter.propose(batch, self.scheduler.reserve)
@@ -105,96 +92,113 @@ class Worker:
                 _logger.exception("Drafting failed, and is off from now on. Answers do not depend on it.")
                 self._drafter = None
 
-    def _run_apart_on_failure(self, chunks: list[Chunk]) -> set[Progress]:
-        """Return the requests whose recurrent state a failure may have left half written."""
-        outputs = {chunk.progress: chunk.outputs() for chunk in chunks}
-        alone = [chunk for chunk in chunks if chunk.start < self._apart.get(chunk.progress, 0)]
-        together = [chunk for chunk in chunks if chunk not in alone] if alone else chunks
-        spoiled = set()
+    def _execute(self, batch: Batch) -> Iterator[_Rows]:
+        """Run a batch, and yield its logits. If that fails, each chunk runs by itself, so that only the cause fails."""
+        for move in batch.moves:
+            try:
+                self.executor.move(move)
+            except Exception as error:
+                self._fail(move.sequence, error, suspect=True)
+        # Listed now, since sampling changes them.
+        outputs = {chunk.sequence: chunk.outputs() for chunk in batch.chunks}
+        alone = [chunk for chunk in batch.chunks if chunk.start < self._apart.get(chunk.sequence, 0)]
+        together = [chunk for chunk in batch.chunks if chunk not in alone] if alone else batch.chunks
         try:
             if together:
-                self._run(together, [outputs[chunk.progress] for chunk in together])
+                yield from self._run(together, [outputs[chunk.sequence] for chunk in together])
         except Exception:
             # Running a chunk again writes the same bits, and a row that was used already is passed over.
-            alone += [chunk for chunk in together if chunk.repeatable]
-            spoiled = {chunk.progress for chunk in together if not chunk.repeatable}
+            self._spoiled = {each.sequence for each in together if not self.scheduler.cache.repeatable(each.sequence)}
+            alone += [chunk for chunk in together if chunk.sequence not in self._spoiled]
         for chunk in alone:
             try:
-                self._run([chunk], [outputs[chunk.progress]])
+                yield from self._run([chunk], [outputs[chunk.sequence]])
             except Exception as error:
-                self._fail(chunk.progress, error, suspect=True)
-        return spoiled
+                self._fail(chunk.sequence, error, suspect=True)
 
-    def _run(self, chunks: list[Chunk], outputs: list[list[int]]) -> None:
+    def _run(self, chunks: list[Chunk], outputs: list[list[int]]) -> Iterator[_Rows]:
         rows = [(chunk, position) for chunk, positions in zip(chunks, outputs, strict=True) for position in positions]
         done = 0
         for logits in self.executor.run(chunks, outputs):
-            # Indexed, because iterating over an array ends with a costly exception.
-            for row in range(len(logits)):
-                chunk, position = rows[done + row]
-                if chunk.progress not in self._ending:
-                    try:
-                        self._use(chunk, position, logits, row)
-                    except Exception as error:
-                        self._fail(chunk.progress, error, suspect=isinstance(error, _NonFiniteLogits))
+            yield rows[done : done + len(logits)], logits
             done += len(logits)
+
+    def _sample(self, pieces: Iterable[_Rows]) -> None:
+        for rows, logits in pieces:
+            for index, (chunk, position) in enumerate(rows):
+                if chunk.sequence not in self._ending:
+                    try:
+                        self._use(chunk, position, logits, index)
+                    except Exception as error:
+                        self._fail(chunk.sequence, error, suspect=isinstance(error, _NonFiniteLogits))
 
     def _use(self, chunk: Chunk, position: int, logits: Any, index: int) -> None:
         """Score or pick the token after a position."""
-        progress = chunk.progress
-        tokens, request = progress.tokens, progress.request
-        scoring = progress.scores is not None and position in progress.unscored[:1]
+        sequence = chunk.sequence
+        tokens, request = sequence.tokens, sequence.request
+        scoring = sequence.scores is not None and position in sequence.unscored[:1]
         if not scoring:
             if position != len(tokens) - 1:
                 return
             if position >= chunk.stop and tokens[position] != chunk.draft[position - chunk.stop]:
-                # These logits follow a wrong guess.
+                # These logits follow a rejected draft token.
                 return
-        sampler = self._samplers[progress]
-        ranks = max(0 if scoring else sampler.leaders, request.logprobs or 0)
+        sampler = self._samplers[sequence]
+        ranks = max(0 if scoring else sampler.top_k, request.logprobs or 0)
         row = row_of(self.executor.program, logits, index, self._vocabulary, ranks)
         if not row.finite:
             raise _NonFiniteLogits(position)
         if scoring:
-            assert progress.scores is not None
-            progress.scores.append(row.reporter()(tokens[position + 1], request.logprobs))
+            assert sequence.scores is not None
+            sequence.scores.append(row.reporter()(tokens[position + 1], request.logprobs))
             return
 
         report = None if request.logprobs is None else row.reporter()
-        token = row.pick(sampler, tokens)
+        token = sampler.sample(row, tokens)
         logprob = None if report is None else report(token, request.logprobs)
         tokens.append(token)
         self.generated_tokens += 1
         self.accepted_tokens += position >= chunk.stop
         if token in self._stop_tokens and not request.ignore_eos:
-            self._emit(progress, token, logprob, "stop")
+            self._emit(sequence, token, logprob, "stop")
         else:
-            self._emit(progress, token, logprob, "length" if len(tokens) >= progress.limit else None)
+            self._emit(sequence, token, logprob, "length" if len(tokens) >= sequence.limit else None)
 
-    def _commit(self, chunk: Chunk) -> None:
-        progress = chunk.progress
-        self.scheduler.commit(chunk)
-        self.drafted_tokens += len(chunk.draft)
-        if not progress.samples and not progress.pending and progress not in self._ending:
-            self._emit(progress, None, None, "length")
+    def _commit(self, batch: Batch) -> list[tuple[Sequence, Result]]:
+        for chunk in batch.chunks:
+            sequence = chunk.sequence
+            if sequence in self._spoiled:
+                if sequence not in self._ending:
+                    self._apart[sequence] = chunk.end
+                    self.scheduler.restart(sequence)
+            elif not self._ending.get(sequence):
+                self.scheduler.commit(chunk)
+                self.drafted_tokens += len(chunk.draft)
+                if not sequence.samples and not sequence.pending and sequence not in self._ending:
+                    self._emit(sequence, None, None, "length")
+        for sequence, suspect in self._ending.items():
+            self.remove(sequence, suspect=suspect)
+        results = self._results
+        self._results, self._ending, self._spoiled = [], {}, set()
+        return results
 
-    def _emit(self, progress: Progress, token: int | None, logprob: Logprob | None, finish: Finish | None) -> None:
-        scores, progress.scores = progress.scores, None
+    def _emit(self, sequence: Sequence, token: int | None, logprob: Logprob | None, finish: Finish | None) -> None:
+        scores, sequence.scores = sequence.scores, None
         event = TokenEvent(
             token=token,
             logprob=logprob,
             finish=finish,
-            cached_tokens=progress.cached_tokens or 0,
+            cached_tokens=sequence.cached_tokens or 0,
             prompt_logprobs=None if scores is None else tuple(scores),
         )
-        self._results.append((progress, event))
+        self._results.append((sequence, event))
         if finish:
-            self._ending[progress] = False
+            self._ending[sequence] = False
 
-    def _fail(self, progress: Progress, error: Exception, *, suspect: bool) -> None:
-        if progress not in self._ending:
+    def _fail(self, sequence: Sequence, error: Exception, *, suspect: bool) -> None:
+        if sequence not in self._ending:
             if not isinstance(error, PrecastError):
                 _logger.error("A request failed.", exc_info=error)
             message = str(error) if isinstance(error, PrecastError) else f"The request failed: {error!r}"
-            self._results.append((progress, GenerationError(message)))
-        self._ending[progress] = suspect or self._ending.get(progress, False)
+            self._results.append((sequence, GenerationError(message)))
+        self._ending[sequence] = suspect or self._ending.get(sequence, False)

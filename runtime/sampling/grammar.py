@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from precast.runtime.bundle.bundle import Bundle
-from precast.runtime.chat.reasoning import ReasoningSplitter
+from precast.runtime.chat.dialects.parsers import ReasoningSplitter
 from precast.runtime.chat.tokenizer import Detokenizer, Tokenizer
 from precast.runtime.errors import GenerationError, RequestError
 from precast.runtime.request import Constraint, Reasoning

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from precast.runtime.device.program import Floats
+from precast.runtime.device.arrays import Floats
 from precast.runtime.request import Sampling
 
 _LARGEST_LOGIT = 1e30

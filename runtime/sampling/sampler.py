@@ -14,7 +14,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from precast.runtime.device.program import Floats
+from precast.runtime.device.arrays import Floats
+from precast.runtime.device.logits import Row
 from precast.runtime.errors import GenerationError
 from precast.runtime.request import Request, Sampling
 from precast.runtime.sampling.penalties import Penalties
@@ -65,10 +66,16 @@ class Sampler:
         if Penalties.needed(request.sampling):
             self._penalties = Penalties(request.sampling, len(request.prompt), token_bytes)
         self._guided = len(request.prompt) + len(request.generated)
-        self.leaders = 0
+        self.top_k = 0
         """How many of the largest logits decide a pick, or 0 where any of them may."""
         if not (self._penalties or guide):
-            self.leaders = 1 if request.sampling.temperature < _COLDEST else max(request.sampling.top_k, 0)
+            self.top_k = 1 if request.sampling.temperature < _COLDEST else max(request.sampling.top_k, 0)
+
+    def sample(self, row: Row, tokens: "array[int]") -> int:
+        """Pick the token after `tokens`. In order of id, the top k give the very draw that the whole row would."""
+        ids, logits, best = row.shortlist(self.top_k)
+        index = self.pick(logits, best, tokens)
+        return index if ids is None else int(ids[index])
 
     def pick(self, logits: Floats, best: int, tokens: "array[int]") -> int:
         """Pick the token after `tokens` from finite logits, of which `best` is the first largest. Overwrites them."""

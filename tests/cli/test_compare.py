@@ -24,10 +24,11 @@ def distributions(bundle, text):
     return tokens, logprobs - np.log(np.exp(logprobs).sum(axis=1, keepdims=True))
 
 
-def test_the_figures_match_their_definitions(tiny_bundle, tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_the_figures_match_their_definitions(tiny_bundle, tmp_path, encoding):
     bundles = tiny_bundle(), tiny_bundle(quant="q4", kv_dtype="q8")
     file = tmp_path / "my text.txt"
-    file.write_bytes(TEXT[-16:].replace("\n", "\r\n").encode("utf-8-sig"))
+    file.write_bytes(TEXT[-16:].replace("\n", "\r\n").encode(encoding))
     figures = json.loads(compare(*bundles, "--text", file, "--json").stdout)
     (tokens, first), (_, second) = (distributions(bundle, TEXT[-16:]) for bundle in bundles)
     own = [logprobs[range(len(tokens) - 1), tokens[1:]] for logprobs in (first, second)]
@@ -45,7 +46,7 @@ def test_a_model_equals_itself_on_a_text_longer_than_its_context(tiny_bundle):
     assert table["Top-1 agreement"].strip() == "100.0%"
 
 
-@pytest.mark.parametrize(("contents", "message"), [(b"", "too short"), (TEXT.encode("utf-16"), "not UTF-8")])
+@pytest.mark.parametrize(("contents", "message"), [(b"", "too short"), ("café".encode("latin-1"), "not UTF-8")])
 def test_a_bad_text_is_refused(tiny_bundle, tmp_path, contents, message):
     (tmp_path / "text").write_bytes(contents)
     result = compare(tiny_bundle(), tiny_bundle(), "--text", tmp_path / "text")

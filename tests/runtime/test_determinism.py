@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import os
 
 import numpy as np
 import pytest
@@ -17,15 +18,18 @@ from hypothesis.stateful import (
 )
 
 from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.cache.full import FullManager
+from precast.runtime.cache.recurrent import RecurrentManager
+from precast.runtime.cache.sequence import Sequence
+from precast.runtime.cache.sizing import fit
 from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.engine.loading import load
-from precast.runtime.engine.sequence import Progress
 from precast.runtime.request import Sampling
-from precast.runtime.settings import EngineSettings, fit
+from precast.runtime.settings import EngineSettings
 from support.fake_model import (
     PAGE,
     bits,
-    fake_worker,
+    fake_core,
     request_for,
     run_together,
     tightest_fit,
@@ -59,23 +63,27 @@ OPTIONS = st.fixed_dictionaries(
 )
 
 
-def machine_for(make_worker, seen):
-    """`make_worker(pages, step_tokens, drafter, threads)` builds a worker. `seen` counts what the runs exercised."""
-    lone = make_worker(CONTEXT // PAGE, 512, None, 1)
+def paged_managers(core):
+    return [manager for manager in core.scheduler.cache.managers if isinstance(manager, FullManager)]
+
+
+def machine_for(make_core, seen):
+    """`make_core(pages, step_tokens, drafter, threads)` builds a core. `seen` counts what the runs exercised."""
+    lone = make_core(CONTEXT // PAGE, 512, None, 1)
     known = {}
 
     def cold_run(request):
         if repr(request) not in known:
-            for page in range(1, lone.scheduler.pool.size + 1):
-                for pool in (lone.scheduler.pool, *(window.pool for window in lone.scheduler.windows)):
-                    pool.forget(page)
+            for manager in paged_managers(lone):
+                for page in range(1, manager.pool.size + 1):
+                    manager.pool.forget(page)
             (events,) = run_together(lone, [request], CONTEXT)
             assert events[0].cached_tokens == 0
             known[repr(request)] = bits(events)
         return known[repr(request)]
 
     class Machine(RuleBasedStateMachine):
-        worker = None
+        core = None
 
         @initialize(
             pages=st.sampled_from([6, 7, 9, 12]),
@@ -84,10 +92,10 @@ def machine_for(make_worker, seen):
             threads=st.sampled_from([2, 3, 1]),
         )
         def start(self, pages, step_tokens, drafter, threads):
-            self.worker = make_worker(pages, step_tokens, drafter, threads)
+            self.core = make_core(pages, step_tokens, drafter, threads)
             # A history must replay exactly, so the clock may not decide how prompts are cut.
-            self.worker._pacer.record = lambda batch, seconds: None
-            self.pool = self.worker.scheduler.pool
+            self.core.scheduler.pacer.record = lambda batch, seconds: None
+            self.pool = self.core.scheduler.cache.pool
             self.live = {}
             self.chats = []
             seen[f"{threads} threads"] += 1
@@ -109,59 +117,55 @@ def machine_for(make_worker, seen):
         @precondition(lambda self: self.live)
         @rule(which=st.integers(0, 10))
         def cancel(self, which):
-            progress = list(self.live)[which % len(self.live)]
-            self.worker.remove(progress)
-            events = self.live.pop(progress)
-            assert bits(events) == cold_run(progress.request)[: len(events)]
+            sequence = list(self.live)[which % len(self.live)]
+            self.core.remove(sequence)
+            events = self.live.pop(sequence)
+            assert bits(events) == cold_run(sequence.request)[: len(events)]
             seen["cancels"] += 1
 
         @precondition(lambda self: self.live)
         @rule(count=st.sampled_from([1, 2, 5, 20]))
         def run(self, count):
             for _ in range(count):
-                if self.worker.busy:
+                if self.core.busy:
                     self.step()
 
         @invariant()
         def no_page_leaks(self):
-            held = {page for progress in self.worker.scheduler.running for page in progress.pages}
-            assert 0 not in held
-            assert len(held) + self.pool.available == self.pool.size
-            for window in self.worker.scheduler.windows:
-                held = {page for progress in self.worker.scheduler.running for page in progress.windows[window.size]}
-                assert len(held - {0}) + window.pool.available == window.pool.size
+            for manager in paged_managers(self.core):
+                assert manager.tables.keys() == set(self.core.scheduler.running)
+                held = {page for table in manager.tables.values() for page in table}
+                assert 0 not in held or manager.pool is not self.pool
+                assert len(held - {0}) + manager.pool.available == manager.pool.size
 
         def teardown(self):
-            if self.worker is None:
+            if self.core is None:
                 return
-            while self.worker.busy:
+            while self.core.busy:
                 self.step()
             assert not self.live
             self.no_page_leaks()
             assert self.pool.available == self.pool.size
-            seen["preemptions"] += self.worker.scheduler.preemptions
-            seen["cache hits"] += self.worker.scheduler.cached_tokens
-            seen["right guesses"] += self.worker.accepted_tokens
-            seen["wrong guesses"] += self.worker.drafted_tokens - self.worker.accepted_tokens
+            seen["preemptions"] += self.core.scheduler.preemptions
+            seen["cache hits"] += self.core.scheduler.cached_tokens
+            seen["accepted drafts"] += self.core.accepted_tokens
+            seen["rejected drafts"] += self.core.drafted_tokens - self.core.accepted_tokens
 
         def add(self, request):
-            progress = Progress(request, CONTEXT)
-            self.live[progress] = []
-            self.worker.add(progress)
+            sequence = Sequence(request, CONTEXT)
+            self.live[sequence] = []
+            self.core.add(sequence)
 
         def step(self):
             # All ones is NaN in every float type, and so in the scales of a q8 page too.
-            pools = {None: self.pool} | {window.size: window.pool for window in self.worker.scheduler.windows}
-            owners = [pools[window] for window in self.worker.executor.windows]
-            owners += [states.pool] if (states := self.worker.scheduler.states) else []
-            for pool, memory in zip(owners, self.worker.executor.program.pools, strict=True):
-                memory[[0, *pool._free]] = np.uint8(0xFF)
-            for progress, event in self.worker.step():
+            for group, memory in zip(self.core.executor.groups, self.core.executor.program.pools, strict=True):
+                memory[[0, *self.core.scheduler.cache.manager_of(group).pool._free]] = np.uint8(0xFF)
+            for sequence, event in self.core.step():
                 assert not isinstance(event, Exception), event
-                self.live[progress].append(event)
+                self.live[sequence].append(event)
                 if event.finish:
-                    assert bits(self.live.pop(progress)) == cold_run(progress.request)
-                    self.chats.append(progress.tokens.tolist())
+                    assert bits(self.live.pop(sequence)) == cold_run(sequence.request)
+                    self.chats.append(sequence.tokens.tolist())
 
     class HybridMachine(Machine):
         @precondition(lambda self: self.chats)
@@ -169,10 +173,10 @@ def machine_for(make_worker, seen):
         def edit_a_chat(self, kept, options):
             self.add(request_for((*self.chats[-1][:kept][: CONTEXT - 12], *TEXTS[2][:9]), **options))
 
-        @precondition(lambda self: self.live and not self.worker._apart)
+        @precondition(lambda self: self.live and not self.core._apart)
         @rule()
         def fail_once_after_writing(self):
-            program = self.worker.executor.program
+            program = self.core.executor.program
 
             def step(*arguments):
                 del program.step
@@ -181,42 +185,49 @@ def machine_for(make_worker, seen):
 
             program.step = step
             self.step()
-            seen["lost states"] += len(self.worker._apart)
+            seen["lost states"] += len(self.core._apart)
 
         @invariant()
         def no_slot_leaks(self):
-            running, pool = self.worker.scheduler.running, self.worker.scheduler.states.pool
-            held = {slot for progress in running for slot in (progress.state_in, progress.state_out)}
-            assert len(held - {0}) + pool.available == pool.size
+            states = self.core.scheduler.cache.managers[-1]
+            assert states.trails.keys() == set(self.core.scheduler.running)
+            held = {slot for trail in states.trails.values() for slot in (trail.state_in, trail.state_out)}
+            assert len(held - {0}) + states.pool.available == states.pool.size
 
         def teardown(self):
             super().teardown()
-            if self.worker:
+            if self.core:
                 self.no_slot_leaks()
 
-    return HybridMachine if lone.scheduler.states else Machine
+    return HybridMachine if isinstance(lone.scheduler.cache.managers[-1], RecurrentManager) else Machine
 
 
-def explore(make_worker, examples, wanted=("right guesses", "wrong guesses")):
+def explore(make_core, examples, wanted=("accepted drafts", "rejected drafts")):
     seen = collections.Counter()
     limits = settings(
         max_examples=examples,
         stateful_step_count=16,
         deadline=None,
         database=None,
+        print_blob=True,
         suppress_health_check=list(HealthCheck),
     )
-    run_state_machine_as_test(seed(0)(machine_for(make_worker, seen)), settings=limits)
+    machine = machine_for(make_core, seen)
+    # CI must repeat. Elsewhere each run explores new histories, which may by chance miss one of the `wanted` events.
+    if os.environ.get("CI") != "true":
+        run_state_machine_as_test(machine, settings=limits)
+        return
+    run_state_machine_as_test(seed(0)(machine), settings=limits)
     wanted += ("preemptions", "cache hits", "cancels")
     assert all(seen[name] for name in (*wanted, "1 threads", "2 threads", "3 threads")), seen
 
 
 @pytest.mark.parametrize(("windows", "examples"), [((None,), 120), ((None, 20), 30), ((2, 33), 30)])
 def test_scheduling_changes_no_bit_of_a_fake_model(windows, examples):
-    def make_worker(pages, step_tokens, drafter, threads):
-        return fake_worker(pages=pages, step_tokens=step_tokens, drafter=drafter, windows=windows, tight=any(windows))
+    def make_core(pages, step_tokens, drafter, threads):
+        return fake_core(pages=pages, step_tokens=step_tokens, drafter=drafter, windows=windows, tight=any(windows))
 
-    explore(make_worker, examples)
+    explore(make_core, examples)
 
 
 @pytest.fixture
@@ -227,48 +238,55 @@ def close_checkpoints(monkeypatch):
 
 
 @pytest.mark.usefixtures("close_checkpoints")
-@pytest.mark.parametrize(("windows", "examples"), [((None,), 30), ((None, 20), 10)])
-def test_scheduling_changes_no_bit_of_a_fake_hybrid(windows, examples):
-    def make_worker(pages, step_tokens, drafter, threads):
+@pytest.mark.parametrize(("windows", "groups", "examples"), [((None,), 1, 30), ((None, 20), 2, 10), ((), 2, 10)])
+def test_scheduling_changes_no_bit_of_a_fake_hybrid(windows, groups, examples):
+    def make_core(pages, step_tokens, drafter, threads):
         slots = SLOTS[drafter]
-        return fake_worker(pages=pages, step_tokens=step_tokens, windows=windows, tight=any(windows), states=slots)
+        return fake_core(
+            pages=pages,
+            step_tokens=step_tokens,
+            windows=windows,
+            tight=any(windows),
+            states=slots,
+            recurrent_groups=groups,
+        )
 
-    explore(make_worker, examples, wanted=("lost states",))
+    explore(make_core, examples, wanted=("lost states",))
 
 
 @pytest.mark.parametrize(("quant", "kv_dtype"), [("q8", "f16"), ("q4", "q8"), ("none", "f32"), ("q8", "bf16")])
 def test_scheduling_changes_no_bit_of_a_compiled_model(tiny_bundle, quant, kv_dtype):
-    # The same weights in another format guess right often, but not always.
+    # The same weights in another format draft right often, but not always.
     draft = functools.partial(tiny_bundle, quant="q4", kv_dtype="q8")
-    explore(compiled_workers(tiny_bundle(quant=quant, kv_dtype=kv_dtype), draft), examples=20)
+    explore(compiled_cores(tiny_bundle(quant=quant, kv_dtype=kv_dtype), draft), examples=20)
 
 
 @pytest.mark.parametrize("name", [name for name in TINY_FAMILIES if name not in ("tiny-phi3-long", *HYBRIDS)])
 def test_scheduling_changes_no_bit_of_any_family(family_bundle, monkeypatch, name):
     monkeypatch.setattr("precast.runtime.engine.loading.fit", tightest_fit)
     draft = functools.partial(family_bundle, "tiny-gemma3")
-    explore(compiled_workers(family_bundle(name), draft), examples=12)
+    explore(compiled_cores(family_bundle(name), draft), examples=12)
 
 
 @pytest.mark.usefixtures("close_checkpoints")
 @pytest.mark.parametrize("name", HYBRIDS)
 def test_scheduling_changes_no_bit_of_any_hybrid(family_bundle, monkeypatch, name):
-    make_plain_worker = compiled_workers(family_bundle(name), None)
+    make_plain_core = compiled_cores(family_bundle(name), None)
 
-    def make_worker(pages, step_tokens, drafter, threads):
+    def make_core(pages, step_tokens, drafter, threads):
         monkeypatch.setattr(
             "precast.runtime.engine.loading.fit", lambda *given: with_states(fit(*given), SLOTS[drafter])
         )
-        return make_plain_worker(pages, step_tokens, "lookup", threads)
+        return make_plain_core(pages, step_tokens, "lookup", threads)
 
-    explore(make_worker, examples=12, wanted=("lost states",))
+    explore(make_core, examples=12, wanted=("lost states",))
 
 
-def compiled_workers(path, draft):
+def compiled_cores(path, draft):
     bundle = Bundle.open(path)
     tokenizer = Tokenizer(bundle.tokenizer_json)
 
-    def make_worker(pages, step_tokens, drafter, threads):
+    def make_core(pages, step_tokens, drafter, threads):
         chosen = EngineSettings(
             threads=threads,
             kv_cache_tokens=pages * PAGE,
@@ -276,6 +294,6 @@ def compiled_workers(path, draft):
             speculation=drafter is not None,
             draft=draft() if drafter == "model" else None,
         )
-        return load(bundle, chosen, tokenizer).worker
+        return load(bundle, chosen, tokenizer).core
 
-    return make_worker
+    return make_core

@@ -11,7 +11,7 @@ from precast.cli.benchmark.comparison import compare
 from precast.cli.main import main
 from precast.runtime import Model
 from precast.runtime.bundle.bundle import Bundle
-from support.fake_model import tokens_from
+from support.fake_model import change_decoder, tokens_from
 from support.reference import PROSE
 
 GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": 3}
@@ -36,7 +36,7 @@ def test_a_second_turn_that_edits_the_end_of_the_first_resumes_from_a_checkpoint
 def test_start_up_gives_the_slots_and_says_what_is_off(hybrid, tiny_bundle):
     with Model(hybrid, threads=1, kv_cache_tokens=8192, cache_reuse=32, draft=tiny_bundle()) as model:
         said = "\n".join(model.describe())
-        # Prompt lookup would guess at a repeat, and the executor would refuse that.
+        # Prompt lookup would draft at a repeat, and the executor would refuse that.
         assert len(model.generate([5, 6, 7] * 9, max_tokens=9, logit_bias={5: 100}, **GREEDY).tokens) == 9
     assert "144 recurrent states: at most 128 running and 16 kept as checkpoints" in said
     assert re.search("speculation off.*recurrent layers.*--draft is not used.*cannot shift", said, re.DOTALL)
@@ -53,7 +53,7 @@ def test_the_commands_describe_check_and_profile_a_hybrid(hybrid):
         assert result.exit_code == 0, result.output
         return result.stdout
 
-    state_bytes = Bundle.open(hybrid).manifest.cache_groups[-1].page_bytes
+    state_bytes = Bundle.open(hybrid).manifest.decoder.cache_groups[-1].page_bytes
     assert f"f32, 2 recurrent layers, {state_bytes:,} bytes a sequence" in output("inspect")
     assert "to the bit" in output("check")
     profiles = json.loads(output("bench", "--workload=decode", "--profile", "--json", "--threads=1"))["profiles"]
@@ -77,7 +77,7 @@ def test_the_probe_carries_the_state_from_step_to_step(hybrid):
 def test_a_comparison_carries_the_state_from_step_to_step_but_not_to_the_next_window(hybrid, monkeypatch):
     monkeypatch.setattr("precast.cli.benchmark.comparison.WINDOW", 100)
     whole, cut = Bundle.open(hybrid), Bundle.open(hybrid)
-    cut.manifest = replace(cut.manifest, limits=replace(cut.manifest.limits, step_tokens=40))
+    change_decoder(cut, limits=replace(cut.manifest.decoder.limits, step_tokens=40))
     comparison = compare(whole, cut, PROSE.read_text()[:400], threads=1)
     assert comparison.tokens > 200
     assert comparison.kl == comparison.logprob_error == 0

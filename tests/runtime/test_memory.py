@@ -50,7 +50,7 @@ def test_memory_is_flat_over_every_chunk_size_and_unused_pages_cost_none(tiny_bu
     from support.commands import output_of
 
     bundle = tiny_bundle()
-    assert Bundle.open(bundle).manifest.cache_groups[0].page_bytes * 1_000_000 / 16 > 150 * MB
+    assert Bundle.open(bundle).manifest.decoder.cache_groups[0].page_bytes * 1_000_000 / 16 > 150 * MB
     growth = json.loads(output_of(sys.executable, "-P", __file__, bundle))
     assert growth["unused cache"] < 30 * MB, growth
     assert growth["every size"] < 4 * MB, growth

@@ -10,18 +10,31 @@ import dataclasses
 import functools
 import zlib
 
+import msgspec
 import numpy as np
 
-from precast.runtime.bundle.manifest import CacheGroup, Limits, Manifest, Target, Tensor, TensorFormat, Text
+from precast.runtime.bundle.manifest import (
+    CacheGroup,
+    Components,
+    Decoder,
+    Limits,
+    Manifest,
+    Target,
+    Tensor,
+    TensorFormat,
+    Text,
+)
+from precast.runtime.cache.groups import Cache
+from precast.runtime.cache.sequence import Sequence
+from precast.runtime.cache.sizing import fit
 from precast.runtime.engine.executor import Executor
 from precast.runtime.engine.pacing import Pacer
 from precast.runtime.engine.scheduler import Scheduler
-from precast.runtime.engine.sequence import Progress
 from precast.runtime.engine.speculation import DraftModel, PromptLookup
-from precast.runtime.engine.step import Worker
+from precast.runtime.engine.step import EngineCore
 from precast.runtime.errors import SettingsError
 from precast.runtime.request import Request, Sampling
-from precast.runtime.settings import EngineSettings, StatePool, fit
+from precast.runtime.settings import EngineSettings
 
 PAGE = 16
 STATE_BYTES = 16
@@ -30,10 +43,17 @@ VOCABULARY = 50
 STOP_TOKENS = (47, 48, 49)
 
 
-def fake_manifest(
-    *, context=256, page_bytes=PAGE * 24, weight_bytes=64_000, can_shift=True, windows=(None,), state_bytes=0
-):
-    recurrent = (CacheGroup("recurrent", 3, "f32", PAGE, state_bytes, False),) if state_bytes else ()
+def fake_manifest(*, context=256, page_bytes=PAGE * 24, weight_bytes=64_000, windows=(None,), state_bytes=()):
+    """It has a paged group for each of `windows`, and a recurrent one for each of `state_bytes`."""
+    groups = [CacheGroup("window" if size else "full", 1, "f32", PAGE, page_bytes, not size, size) for size in windows]
+    groups += [CacheGroup("recurrent", 3, "f32", PAGE, size, False) for size in state_bytes]
+    decoder = Decoder(
+        vocab_size=VOCABULARY + 3,
+        hidden_size=2,
+        limits=Limits(context=context, step_tokens=512, step_sequences=128, head_rows=32, top_k=20),
+        cache_groups=tuple(groups),
+        functions={},
+    )
     return Manifest(
         format_version=1,
         abi_version=1,
@@ -41,15 +61,8 @@ def fake_manifest(
         name="fake",
         config={},
         quantization="none",
-        vocab_size=VOCABULARY + 3,
-        hidden_size=2,
         target=Target("native", "linux", "x86_64", ()),
-        limits=Limits(context=context, step_tokens=512, step_sequences=128, head_rows=32, top_k=20),
-        cache_groups=tuple(
-            CacheGroup("window" if window else "full", 1, "f32", PAGE, page_bytes, can_shift and not window, window)
-            for window in windows
-        )
-        + recurrent,
+        components=Components(decoder=decoder),
         text=Text(STOP_TOKENS, {}, {}),
         tensors=(Tensor("weights", (160, 100), TensorFormat("f32"), weight_bytes),),
         files={},
@@ -62,38 +75,40 @@ def _noise(seed):
 
 
 class FakeProgram:
-    def __init__(self, pages, noise=0.3, windows=((None, None),), state_slots=0):
-        """`windows` has the window of each paged group, and its own count of pages if it has one."""
-        self.windows = [window for window, _ in windows]
-        self.pools = [np.zeros((own or pages, PAGE * 24), np.uint8) for _, own in windows]
-        if state_slots:
-            self.pools.append(np.zeros((state_slots, STATE_BYTES), np.uint8))
-        self.slots = self.pools[0].view(np.int64).reshape(-1, 3)
+    def __init__(self, groups, pages, noise):
+        self.groups = groups
+        self.pools = [np.zeros((count, group.page_bytes), np.uint8) for group, count in zip(groups, pages, strict=True)]
         self.noise = noise
         self.steps = []
 
-    def step(self, tokens, positions, query_starts, kv_lengths, output_rows, indices):
-        assert len(output_rows) >= 1
+    def slots(self, group):
+        return self.pools[group].view(np.int64).reshape(-1, 3)
+
+    def step(self, inputs):
+        tokens, query_starts = inputs["token_ids"], inputs["query_starts"]
+        assert len(inputs["output_rows"]) >= 1
         self.steps.append(np.diff(query_starts).tolist())
         hidden = np.stack([tokens, 0 * tokens], axis=1).astype(np.float32)
-        assert len(indices) == len(self.pools)
-        for pool, window, (slots, table) in zip(self.pools, self.windows, indices, strict=False):
-            assert len(set(slots.tolist())) == len(slots), "two tokens write one slot"
-            cache = pool.view(np.int64).reshape(-1, 3)
-            for sequence, length in enumerate(kv_lengths):
-                own = (table[sequence, :, None] * PAGE + np.arange(PAGE)).ravel()
-                assert positions[query_starts[sequence + 1] - 1] == length - 1
-                for row in range(query_starts[sequence], query_starts[sequence + 1]):
-                    cache[slots[row]] = tokens[row], positions[row], 0
-                    digest = zlib.crc32(cache[own[: positions[row] + 1][-(window or 0) :]].tobytes())
-                    cache[slots[row], 2] = digest
-                    hidden[row, 1] = (int(hidden[row, 1]) + digest) % 4000
-        if len(self.pools) > len(self.windows):
-            self._recur(hidden, query_starts, *indices[-1])
-        return hidden[output_rows]
+        for index, group in enumerate(self.groups):
+            (self._recur if group.kind == "recurrent" else self._attend)(hidden, inputs, index)
+        return hidden[inputs["output_rows"]]
 
-    def _recur(self, hidden, query_starts, state_in, state_out):
-        states = self.pools[-1].view(np.int64)
+    def _attend(self, hidden, inputs, group):
+        tokens, positions, query_starts = inputs["token_ids"], inputs["positions"], inputs["query_starts"]
+        cache, slots, table = self.slots(group), inputs[f"slots{group}"], inputs[f"page_table{group}"]
+        assert len(set(slots.tolist())) == len(slots), "two tokens write one slot"
+        for sequence, length in enumerate(inputs["kv_lengths"]):
+            own = (table[sequence, :, None] * PAGE + np.arange(PAGE)).ravel()
+            assert positions[query_starts[sequence + 1] - 1] == length - 1
+            for row in range(query_starts[sequence], query_starts[sequence + 1]):
+                cache[slots[row]] = tokens[row], positions[row], 0
+                digest = zlib.crc32(cache[own[: positions[row] + 1][-(self.groups[group].window or 0) :]].tobytes())
+                cache[slots[row], 2] = digest
+                hidden[row, 1] = (int(hidden[row, 1]) + digest) % 4000
+
+    def _recur(self, hidden, inputs, group):
+        query_starts, states = inputs["query_starts"], self.pools[group].view(np.int64)
+        state_in, state_out = inputs[f"state_in{group}"], inputs[f"state_out{group}"]
         for sequence, (source, destination) in enumerate(zip(state_in, state_out, strict=True)):
             assert destination not in np.delete([state_in, state_out], sequence, axis=1), "a state is not its own"
             states[destination] = states[source] if source else 0
@@ -103,7 +118,7 @@ class FakeProgram:
                 hidden[row, 1] = digest % 4000
 
     def head(self, hidden):
-        """Mostly a function of the last token, so that answers repeat themselves and some guesses are right."""
+        """Mostly a function of the last token, so that answers repeat themselves and some drafts are right."""
         assert len(hidden) <= 32
         logits = np.stack([2 * _noise(5000 + int(token)) + self.noise * _noise(int(rest)) for token, rest in hidden])
         logits[:, VOCABULARY:] += 3
@@ -122,10 +137,15 @@ class FakeProgram:
         return np.where(values < -87, np.float32(0), np.exp(np.maximum(values, np.float32(-87))))
 
     def copy_pages(self, group, sources, destinations):
-        self.slots[destinations] = self.slots[sources]
+        self.slots(group)[destinations] = self.slots(group)[sources]
 
     def rotate_keys(self, group, slots, distance):
-        self.slots[slots, 1] += distance
+        self.slots(group)[slots, 1] += distance
+
+
+def change_decoder(bundle, **fields):
+    components = Components(decoder=msgspec.structs.replace(bundle.manifest.decoder, **fields))
+    bundle.manifest = msgspec.structs.replace(bundle.manifest, components=components)
 
 
 def tightest_fit(manifests, settings, _memory=None):
@@ -142,11 +162,12 @@ def tightest_fit(manifests, settings, _memory=None):
 
 def with_states(capacity, slots, checkpoints=None):
     """Unlike `fit`, this lets requests take every slot."""
-    states = StatePool(slots, checkpoints or slots - 1, capacity.states.slot_bytes)
-    return dataclasses.replace(capacity, states=states, step_sequences=min(capacity.step_tokens, 128))
+    *paged, states = capacity.specs
+    states = dataclasses.replace(states, pages=slots, checkpoints=checkpoints or slots - 1)
+    return dataclasses.replace(capacity, specs=(*paged, states), step_sequences=min(capacity.step_tokens, 128))
 
 
-def fake_worker(
+def fake_core(
     *,
     pages=32,
     step_tokens=512,
@@ -157,30 +178,31 @@ def fake_worker(
     tight=False,
     states=0,
     checkpoints=None,
+    recurrent_groups=1,
 ):
     """Where the model has a sliding window, its draft model has another. With `states` slots, it is a hybrid."""
-    manifests = [fake_manifest(context=context, windows=windows, state_bytes=STATE_BYTES if states else 0)]
+    state_bytes = [STATE_BYTES] * recurrent_groups if states else ()
+    manifests = [fake_manifest(context=context, windows=windows, state_bytes=state_bytes)]
     if drafter == "model":
         manifests.append(fake_manifest(context=context, windows=[window and window + 7 for window in windows]))
     settings = EngineSettings(kv_cache_tokens=pages * PAGE, max_batch_tokens=step_tokens)
     capacity = (tightest_fit if tight else fit)(manifests, settings, 10**10)
     if states:
         capacity = with_states(capacity, states, checkpoints)
-    sizes = {pool.window: pool.pages + 1 for pool in capacity.windows}
+    cache = Cache(capacity.specs, cache_reuse)
 
     def executor(manifest, noise):
-        groups = [(group.window, sizes.get(group.window)) for group in manifest.paged_groups]
-        return Executor(FakeProgram(pages + 1, noise, groups, states and states + 1), manifest)
+        groups = manifest.decoder.cache_groups
+        program = FakeProgram(groups, [cache.manager_of(group).pool.size + 1 for group in groups], noise)
+        return Executor(program, manifest.decoder, cache)
 
-    pacer = Pacer(doubling_position=1000)
     if drafter == "model":
         drafter = DraftModel(executor(manifests[1], 0.1), VOCABULARY, step_tokens, 0.05)
     elif drafter == "lookup":
         drafter = PromptLookup(step_tokens)
-    return Worker(
-        scheduler=Scheduler(capacity, pacer, cache_reuse),
+    return EngineCore(
+        scheduler=Scheduler(cache, capacity, Pacer(doubling_position=1000)),
         executor=executor(manifests[0], 0.3),
-        pacer=pacer,
         drafter=drafter,
         vocabulary=VOCABULARY,
         stop_tokens=STOP_TOKENS,
@@ -198,14 +220,14 @@ def request_for(prompt, *, sampling=None, **fields):
     return Request(prompt=tuple(prompt), sampling=sampling or Sampling(temperature=0), **defaults | fields)
 
 
-def run_together(worker, requests, context=256, guides=None):
+def run_together(core, requests, context=256, guides=None):
     """Return the results of each request."""
-    results = {Progress(request, context): [] for request in requests}
-    for progress, guide in zip(results, guides or [None] * len(results), strict=True):
-        worker.add(progress, guide)
-    while worker.busy:
-        for progress, result in worker.step():
-            results[progress].append(result)
+    results = {Sequence(request, context): [] for request in requests}
+    for sequence, guide in zip(results, guides or [None] * len(results), strict=True):
+        core.add(sequence, guide)
+    while core.busy:
+        for sequence, result in core.step():
+            results[sequence].append(result)
     return list(results.values())
 
 

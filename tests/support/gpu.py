@@ -16,9 +16,9 @@ import tvm
 from precast.compiler import compile, targets
 from precast.compiler.codegen import nvcc
 from precast.compiler.codegen.library import export
-from precast.runtime.device.cpu import NativeLibrary
 from precast.runtime.device.gpu import cuda
 from precast.runtime.device.gpu.device import Device
+from precast.runtime.device.library import NativeLibrary
 from precast.runtime.errors import CompileError
 from support import emulator
 from support.commands import require, require_program

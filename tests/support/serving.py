@@ -197,12 +197,12 @@ def serve_scripted(template=templates.QWEN, max_queue=64, **access):
 
 
 def precast_with_step(statement):
-    """Return a `precast` command whose engine runs a statement before each step, with the worker as `self`."""
+    """Return a `precast` command whose engine runs a statement before each step, with its core as `self`."""
     program = (
-        "import time; from precast.runtime.engine.step import Worker; from precast.cli.main import main\n"
-        "def step(self, step=Worker.step):\n"
+        "import time; from precast.runtime.engine.step import EngineCore; from precast.cli.main import main\n"
+        "def step(self, step=EngineCore.step):\n"
         f"    {statement}\n"
         "    return step(self)\n"
-        "Worker.step = step; main()"
+        "EngineCore.step = step; main()"
     )
     return (sys.executable, "-P", "-c", program)

@@ -1,15 +1,13 @@
 """Logits that stay on the device. `compiler/kernels/gpu/logits.py` gives the layout of the summaries that leave it."""
 
-from array import array
 from collections.abc import Callable
 
 import numpy as np
 
+from precast.runtime.device.arrays import Floats, Ints
 from precast.runtime.device.gpu.device import DeviceArray
 from precast.runtime.device.logits import Reporter
-from precast.runtime.device.program import Floats, Ints
 from precast.runtime.request import Logprob
-from precast.runtime.sampling.sampler import Sampler
 
 _LARGEST, _LOGARITHM, _BROKEN, _HEADER = 0, 2, 3, 4
 
@@ -37,28 +35,27 @@ class DeviceRow:
     def __init__(self, logits: DeviceArray, index: int, vocabulary: int, summary: Ints, ranks: int) -> None:
         self._logits, self._start, self._vocabulary = logits, index * logits.shape[1], vocabulary
         self._header = summary[:_HEADER].view(np.float32)
-        ids, leaders = summary[_HEADER:].reshape(2, -1)[:, :ranks]
-        self._ids, self._leaders = ids, leaders.view(np.float32)
+        ids, top_logits = summary[_HEADER:].reshape(2, -1)[:, :ranks]
+        self._ids, self._top_logits = ids, top_logits.view(np.float32)
         self.finite, self.best = not summary[_BROKEN], int(ids[0])
 
     def reporter(self) -> Reporter:
         return self._report
 
-    def pick(self, sampler: Sampler, tokens: "array[int]") -> int:
-        if not 0 < sampler.leaders <= len(self._ids):
-            return sampler.pick(self._read(0, self._vocabulary), self.best, tokens)
-        # In order of id, the leaders give the very draw that the whole row would.
-        order = np.argsort(self._ids[: sampler.leaders])
-        return int(self._ids[order[sampler.pick(self._leaders[order], int(order.argmin()), tokens)]])
+    def shortlist(self, top_k: int) -> tuple[Ints | None, Floats, int]:
+        if not 0 < top_k <= len(self._ids):
+            return None, self._read(0, self._vocabulary), self.best
+        order = np.argsort(self._ids[:top_k])
+        return self._ids[order], self._top_logits[order], int(order.argmin())
 
     def _report(self, token: int, alternatives: int | None) -> Logprob:
         def normalized(logits: Floats) -> list[float]:
             return list((logits - self._header[_LARGEST] - self._header[_LOGARITHM]).tolist())
 
-        known = self._leaders[self._ids == token]
+        known = self._top_logits[self._ids == token]
         (value,) = normalized(known if len(known) else self._read(token, 1))
         top = slice(alternatives or 0)
-        return Logprob(value, tuple(zip(self._ids[top].tolist(), normalized(self._leaders[top]), strict=True)))
+        return Logprob(value, tuple(zip(self._ids[top].tolist(), normalized(self._top_logits[top]), strict=True)))
 
     def _read(self, first: int, count: int) -> Floats:
         return self._logits.view((count,), self._start + first).read()

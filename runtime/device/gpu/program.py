@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +11,11 @@ import numpy as np
 import tvm_ffi
 
 from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.device.arrays import Floats, Ints
 from precast.runtime.device.gpu.cuda import Graph
 from precast.runtime.device.gpu.device import Device, DeviceArray
 from precast.runtime.device.gpu.logits import DeviceLogits
 from precast.runtime.device.library import NativeLibrary
-from precast.runtime.device.program import Floats, Ints
 
 GRAPH_TOKENS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
 """A step of up to this many tokens is padded to the next of these sizes, and replayed from a CUDA graph."""
@@ -46,9 +46,10 @@ class GpuProgram:
     """A `Program` that takes all of its memory when it is made."""
 
     def __init__(self, bundle: Bundle, pages: Sequence[int], threads: int, device: Device) -> None:
-        manifest, self.device = bundle.manifest, device
-        self._limits = limits = manifest.limits
-        groups = manifest.cache_groups
+        decoder, self.device = bundle.manifest.decoder, device
+        self._limits = limits = decoder.limits
+        self._parameters = decoder.functions["step"]
+        groups = decoder.cache_groups
         shifting = [index for index, group in enumerate(groups) if group.can_shift]
         self._library = NativeLibrary(bundle.library_path(), threads, device.handle)
         try:
@@ -62,47 +63,34 @@ class GpuProgram:
         self.pools = [
             device.allocate((count, group.page_bytes), "uint8") for count, group in zip(pages, groups, strict=True)
         ]
-        self._inputs = [_Input(device, limits.step_tokens + 1) for _ in range(5)]
-        self._indices = [
-            (_Input(device, limits.step_tokens), _Input(device, limits.step_sequences * _padded_width(width)))
-            for width in (math.ceil(limits.context / group.page_tokens) for group in manifest.paged_groups)
-        ]
-        self._paged_groups = len(self._indices)
-        if manifest.state_bytes:
-            self._indices.append((_Input(device, limits.step_sequences), _Input(device, limits.step_sequences)))
-        self._head_input = device.allocate((limits.head_rows, manifest.hidden_size), "float32")
-        self._graphs: dict[tuple[int, ...], _Recorded] = {}
+        self._pools = {f"pool{group}": pool.tensor for group, pool in enumerate(self.pools)}
+        table_size = limits.step_sequences * _padded_width(math.ceil(limits.context / groups[0].page_tokens))
+        self._inputs = {
+            name: _Input(device, table_size if _is_table(name) else limits.step_tokens + 1)
+            for name in self._parameters
+            if name not in self._pools
+        }
+        self._operands = [_Input(device, limits.step_tokens + 1) for _ in range(2)]
+        """For the functions other than `step`."""
+        self._head_input = device.allocate((limits.head_rows, decoder.hidden_size), "float32")
+        self._graphs: dict[tuple[tuple[int, ...], ...], _Recorded] = {}
         sizes = [size for size in GRAPH_TOKENS if size <= min(limits.step_sequences, limits.step_tokens)]
         self._graph_tokens = sizes if device.kind == "cuda" else []
 
-    def step(
-        self,
-        tokens: Ints,
-        positions: Ints,
-        query_starts: Ints,
-        kv_lengths: Ints,
-        output_rows: Ints,
-        indices: Sequence[tuple[Ints, Ints]],
-    ) -> DeviceArray:
-        size = next((size for size in self._graph_tokens if size >= len(tokens)), None)
+    def step(self, inputs: Mapping[str, Ints]) -> DeviceArray:
+        size = next((size for size in self._graph_tokens if size >= len(inputs["token_ids"])), None)
         if size is None:
-            arguments = self._upload([tokens, positions, query_starts, kv_lengths, output_rows], indices)
-            return DeviceArray(self.device, self._step(*arguments))
+            return DeviceArray(self.device, self._step(*self._upload(inputs)))
 
-        # Each spare token is a sequence of its own on the scratch page and state, and any further sequences are empty.
-        starts = np.minimum(np.arange(size + 1, dtype=np.int32) + (len(tokens) - len(kv_lengths)), size)
-        starts[: len(query_starts)] = query_starts
-        arrays = [_pad(tokens, size), _pad(positions, size), starts, _pad(kv_lengths, size, 1), _pad(output_rows, size)]
-        padded = [(_pad(slots, size), _pad_table(table, size)) for slots, table in indices[: self._paged_groups]]
-        states = [(_pad(reads, size), _pad(writes, size)) for reads, writes in indices[self._paged_groups :]]
-        arguments, key = self._upload(arrays, padded + states), (size, *(table.shape[1] for _, table in padded))
+        padded = _pad_step(inputs, size)
+        arguments, key = self._upload(padded), tuple(values.shape for values in padded.values())
         if recorded := self._graphs.get(key):
             recorded.graph.launch()
         else:
             # Running comes first, because it loads the kernels, which a recording may not do.
             hidden = DeviceArray(self.device, self._step(*arguments))
             recorded = self._graphs[key] = _Recorded(self.device.record(lambda: self._step(*arguments)), hidden)
-        return recorded.hidden[: len(output_rows)]
+        return recorded.hidden[: len(inputs["output_rows"])]
 
     def head(self, hidden: DeviceArray) -> DeviceLogits:
         if hidden.start:
@@ -111,7 +99,7 @@ class GpuProgram:
         logits = DeviceArray(self.device, self._head(hidden.tensor, self._weights))
 
         def summarize(ranks: int, vocabulary: int) -> Ints:
-            wanted = self._inputs[0](np.array([ranks, vocabulary], np.int32))
+            wanted = self._operands[0](np.array([ranks, vocabulary], np.int32))
             return DeviceArray(self.device, self._summarize(logits.tensor, wanted)).read()
 
         return DeviceLogits(logits, summarize, self._limits.top_k)
@@ -124,11 +112,11 @@ class GpuProgram:
         return result
 
     def copy_pages(self, group: int, sources: Ints, destinations: Ints) -> None:
-        self._copy_pages[group](self.pools[group].tensor, self._inputs[0](sources), self._inputs[1](destinations))
+        self._copy_pages[group](self.pools[group].tensor, self._operands[0](sources), self._operands[1](destinations))
 
     def rotate_keys(self, group: int, slots: Ints, distance: int) -> None:
         shift = np.array([distance], np.int32)
-        self._rotate_keys[group](self.pools[group].tensor, self._inputs[0](slots), self._inputs[1](shift))
+        self._rotate_keys[group](self.pools[group].tensor, self._operands[0](slots), self._operands[1](shift))
 
     @contextmanager
     def profile(self) -> Iterator[dict[str, float]]:
@@ -144,12 +132,10 @@ class GpuProgram:
         function, workspace = self._library.function(name), self._library.function(f"{name}_workspace")()
         return lambda *arguments: function(*arguments, workspace)
 
-    def _upload(self, arrays: Sequence[Ints], indices: Sequence[tuple[Ints, Ints]]) -> list[Any]:
+    def _upload(self, inputs: Mapping[str, Ints]) -> list[Any]:
         """Return the arguments of a step."""
-        arguments = [place(values) for place, values in zip(self._inputs, arrays, strict=True)]
-        for pool, (slot_place, table_place), (slots, table) in zip(self.pools, self._indices, indices, strict=True):
-            arguments += [pool.tensor, slot_place(slots), table_place(table)]
-        return [*arguments, self._weights]
+        arguments = self._pools | {name: place(inputs[name]) for name, place in self._inputs.items()}
+        return [*(arguments[name] for name in self._parameters), self._weights]
 
 
 def read_bandwidth(library: NativeLibrary, device: Device, size: int = 1 << 30, repeats: int = 8) -> float:
@@ -163,6 +149,25 @@ def read_bandwidth(library: NativeLibrary, device: Device, size: int = 1 << 30, 
         device.wait()
         seconds.append(time.perf_counter() - start)
     return repeats * size / min(seconds)
+
+
+def _is_table(name: str) -> bool:
+    return name.startswith("page_table")
+
+
+def _pad_step(inputs: Mapping[str, Ints], size: int) -> dict[str, Ints]:
+    """Fill a step up to `size` tokens and sequences, with zeros but for the bounds of the sequences.
+
+    Each spare token is a sequence of its own on the scratch page and state, and any further sequences are empty.
+    """
+    bounds, lengths = inputs["query_starts"], inputs["kv_lengths"]
+    starts = np.minimum(np.arange(size + 1, dtype=np.int32) + (len(inputs["token_ids"]) - len(lengths)), size)
+    starts[: len(bounds)] = bounds
+    padded = {"query_starts": starts, "kv_lengths": _pad(lengths, size, 1)}
+    for name, values in inputs.items():
+        if name not in padded:
+            padded[name] = _pad_table(values, size) if _is_table(name) else _pad(values, size)
+    return padded
 
 
 def _pad(values: Ints, size: int, fill: int = 0) -> Ints:

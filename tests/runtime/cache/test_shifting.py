@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.cache.sequence import Sequence
 from precast.runtime.engine.engine import Engine, EngineSettings
-from precast.runtime.engine.sequence import Progress
-from support.fake_model import PAGE, bits, fake_worker, request_for, run_together, tokens_from
+from support.fake_model import PAGE, bits, change_decoder, fake_core, request_for, run_together, tokens_from
 from support.reference import TINY_FAMILIES
 
 START, OLD, NEW, MOVED, END = (
@@ -20,20 +20,21 @@ FIRST, EDITED = (*START, *OLD, *MOVED, 40), (*START, *NEW, *MOVED, *END)
 LATENT = TINY_FAMILIES["tiny-deepseek-v3"]
 
 
-def ask(worker, prompt, **fields):
-    return run_together(worker, [request_for(prompt, **fields)])[0]
+def ask(core, prompt, **fields):
+    return run_together(core, [request_for(prompt, **fields)])[0]
 
 
-def cached_positions(worker, prompt):
+def cached_positions(core, prompt):
     """Run a prompt, and return the token and position that the cache then holds in each of its slots."""
-    progress = Progress(request_for(prompt), 256)
-    worker.add(progress)
-    while not worker.step():
+    sequence = Sequence(request_for(prompt), 256)
+    core.add(sequence)
+    while not core.step():
         pass
-    slots = (np.array(progress.pages)[:, None] * PAGE + np.arange(PAGE)).ravel()[: len(prompt)]
-    held = worker.executor.program.slots[slots, :2].tolist()
-    worker.remove(progress)
-    return held, progress.cached_tokens
+    table = core.scheduler.cache.managers[0].tables[sequence]
+    slots = (np.array(table)[:, None] * PAGE + np.arange(PAGE)).ravel()[: len(prompt)]
+    held = core.executor.program.slots(0)[slots, :2].tolist()
+    core.remove(sequence)
+    return held, sequence.cached_tokens
 
 
 @pytest.mark.parametrize("step_tokens", [512, 7])
@@ -49,49 +50,56 @@ def cached_positions(worker, prompt):
     ids=["earlier", "later", "swapped", "up to the end", "in place"],
 )
 def test_moved_runs_land_at_their_new_positions(prompt, reused, step_tokens):
-    worker = fake_worker(cache_reuse=32, step_tokens=step_tokens)
-    ask(worker, FIRST)
-    worker.executor.program.steps.clear()
-    held, cached = cached_positions(worker, prompt)
+    core = fake_core(cache_reuse=32, step_tokens=step_tokens)
+    ask(core, FIRST)
+    core.executor.program.steps.clear()
+    held, cached = cached_positions(core, prompt)
     assert held == [[token, position] for position, token in enumerate(prompt)]
     assert cached == reused
-    assert sum(map(sum, worker.executor.program.steps)) == len(prompt) - reused
+    assert sum(map(sum, core.executor.program.steps)) == len(prompt) - reused
+
+
+def test_a_move_reaches_every_group():
+    core = fake_core(cache_reuse=32, windows=(None, None))
+    ask(core, FIRST)
+    assert cached_positions(core, EDITED)[1] == 32 + 70
+    assert np.array_equal(core.executor.program.slots(0)[:, :2], core.executor.program.slots(1)[:, :2])
 
 
 def test_short_runs_other_tenants_and_scored_prompts_reuse_nothing():
     for shortest, fields, cached in [(71, {}, 32), (32, {"cache_salt": "x"}, 0), (32, {"score_prompt": True}, 0)]:
-        worker = fake_worker(cache_reuse=shortest)
-        ask(worker, FIRST)
-        events = ask(worker, EDITED, **fields)
+        core = fake_core(cache_reuse=shortest)
+        ask(core, FIRST)
+        events = ask(core, EDITED, **fields)
         assert events[0].cached_tokens == cached
-        assert bits(events) == bits(ask(fake_worker(), EDITED, **fields))
+        assert bits(events) == bits(ask(fake_core(), EDITED, **fields))
 
 
 def test_approximate_pages_never_enter_the_exact_cache_and_their_source_is_untouched():
-    worker = fake_worker(cache_reuse=32)
-    original = ask(worker, FIRST)
-    assert bits(ask(worker, EDITED)) != bits(ask(fake_worker(), EDITED))
-    worker.scheduler._moved_runs = None
-    exact = ask(worker, EDITED)
+    core = fake_core(cache_reuse=32)
+    original = ask(core, FIRST)
+    assert bits(ask(core, EDITED)) != bits(ask(fake_core(), EDITED))
+    core.scheduler.cache._moved_runs = None
+    exact = ask(core, EDITED)
     assert exact[0].cached_tokens == 32
-    assert bits(exact) == bits(ask(fake_worker(), EDITED))
-    assert bits(ask(worker, FIRST)) == bits(original)
+    assert bits(exact) == bits(ask(fake_core(), EDITED))
+    assert bits(ask(core, FIRST)) == bits(original)
 
 
 def test_a_chat_that_drops_a_turn_every_time_keeps_reusing():
-    worker, text = fake_worker(cache_reuse=32, pages=20), tokens_from(0, 600)
+    core, text = fake_core(cache_reuse=32, pages=20), tokens_from(0, 600)
     for turn in range(12):
         prompt = text[40 * turn : 40 * turn + 129]
-        held, cached = cached_positions(worker, prompt)
+        held, cached = cached_positions(core, prompt)
         assert held == [[token, position] for position, token in enumerate(prompt)]
         assert cached == (88 if turn else 0)
-    assert worker.scheduler.pool.available == 20
+    assert core.scheduler.cache.pool.available == 20
 
 
 def test_evicted_pages_are_not_reused():
-    worker = fake_worker(cache_reuse=32, pages=10)
-    ask(worker, FIRST)
-    held, cached = cached_positions(worker, EDITED)
+    core = fake_core(cache_reuse=32, pages=10)
+    ask(core, FIRST)
+    held, cached = cached_positions(core, EDITED)
     assert held == [[token, position] for position, token in enumerate(EDITED)]
     assert cached == 32
 
@@ -119,8 +127,8 @@ def test_rotated_keys_match_recomputed_ones_for_every_kv_type(tiny_bundle, kv_dt
 
 def test_a_cache_that_cannot_shift_says_so_and_recomputes(tiny_bundle):
     bundle = Bundle.open(tiny_bundle())
-    fixed = msgspec.structs.replace(bundle.manifest.cache_groups[0], can_shift=False)
-    bundle.manifest = msgspec.structs.replace(bundle.manifest, cache_groups=(fixed,))
+    fixed = msgspec.structs.replace(bundle.manifest.decoder.cache_groups[0], can_shift=False)
+    change_decoder(bundle, cache_groups=(fixed,))
     event, description = answers(bundle, [FIRST, EDITED], cache_reuse=32)
     assert "cannot shift" in description[-1]
     assert bits([event]) == bits([answers(bundle, [EDITED])[0]])

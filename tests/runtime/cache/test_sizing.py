@@ -2,8 +2,9 @@ from pathlib import Path
 
 import pytest
 
+from precast.runtime.cache.sizing import fit
 from precast.runtime.errors import SettingsError
-from precast.runtime.settings import EngineSettings, fit
+from precast.runtime.settings import EngineSettings
 from support.fake_model import fake_manifest
 
 GB = 10**9
@@ -13,7 +14,7 @@ def sizes(memory, *, token_bytes=50_000, context=8192, models=1, **settings):
     """Return the context and the cached tokens of a model with 1 GB of weights."""
     manifest = fake_manifest(context=context, page_bytes=16 * token_bytes, weight_bytes=GB)
     capacity = fit([manifest] * models, EngineSettings(**settings), int(memory))
-    return capacity.context, capacity.pages * 16
+    return capacity.context, capacity.cache_tokens
 
 
 def test_a_large_machine_gets_a_modest_cache():

@@ -2,64 +2,65 @@
 
 import pytest
 
-from precast.runtime.engine.sequence import Progress
+from precast.runtime.cache.sequence import Sequence
+from precast.runtime.cache.sizing import fit
 from precast.runtime.errors import SettingsError
-from precast.runtime.settings import EngineSettings, fit
-from support.fake_model import PAGE, bits, fake_manifest, fake_worker, request_for, run_together, tokens_from
+from precast.runtime.settings import EngineSettings
+from support.fake_model import PAGE, bits, fake_core, fake_manifest, request_for, run_together, tokens_from
 
 GB = 10**9
 LONG = tokens_from(0, 200)
 
 
 def alone(request, windows):
-    (events,) = run_together(fake_worker(windows=windows), [request])
+    (events,) = run_together(fake_core(windows=windows), [request])
     return bits(events)
 
 
 @pytest.mark.parametrize("windows", [(20,), (None, 33), (1, 16, 17)])
 def test_a_long_request_runs_in_a_pool_that_holds_little_more_than_its_window(windows):
-    worker, request = (
-        fake_worker(pages=16, step_tokens=8, windows=windows, tight=True),
+    core, request = (
+        fake_core(pages=16, step_tokens=8, windows=windows, tight=True),
         request_for(LONG, max_tokens=50),
     )
-    progress, events = Progress(request, 256), []
-    worker.add(progress)
-    while worker.busy:
-        events += [event for _, event in worker.step()]
-        for window in worker.scheduler.windows:
-            assert window.pool.size - window.pool.available <= -(-window.size // PAGE) + 1
-    assert all(window.pool.available == window.pool.size <= 6 for window in worker.scheduler.windows)
+    sequence, events = Sequence(request, 256), []
+    core.add(sequence)
+    while core.busy:
+        events += [event for _, event in core.step()]
+        for window in core.scheduler.cache.managers[1:]:
+            assert window.pool.size - window.pool.available <= -(-window.window // PAGE) + 1
+    assert all(window.pool.available == window.pool.size <= 6 for window in core.scheduler.cache.managers[1:])
     assert bits(events) == alone(request, windows)
-    assert worker.scheduler.preemptions == 0
+    assert core.scheduler.preemptions == 0
 
 
 def test_a_hit_reaches_only_as_far_as_the_window_can_resume():
-    worker = fake_worker(pages=32, step_tokens=8, windows=(None, 20), tight=True)
-    run_together(worker, [request_for(LONG)])
+    core = fake_core(pages=32, step_tokens=8, windows=(None, 20), tight=True)
+    run_together(core, [request_for(LONG)])
     # The pool of the window has kept the last 7 pages, and the pool of the other layers all 12.
     for length, cached in ((200, 192), (150, 144), (70, 0), (70, 64)):
         request = request_for((*LONG[:length], 1, 2), max_tokens=2)
-        (events,) = run_together(worker, [request])
+        (events,) = run_together(core, [request])
         assert events[0].cached_tokens == cached
         assert bits(events) == alone(request, (None, 20))
 
 
 def test_requests_that_together_outgrow_only_the_windows_pool_all_finish_with_their_bits():
-    worker = fake_worker(pages=40, step_tokens=16, windows=(None, 60), tight=True)
+    core = fake_core(pages=40, step_tokens=16, windows=(None, 60), tight=True)
     requests = [request_for(tokens_from(seed, 5), max_tokens=90) for seed in range(5)]
-    results = run_together(worker, requests)
+    results = run_together(core, requests)
     assert [bits(events) for events in results] == [alone(request, (None, 60)) for request in requests]
-    assert worker.scheduler.preemptions > 0
+    assert core.scheduler.preemptions > 0
 
 
 def test_pages_that_a_failed_request_gave_back_are_offered_to_nobody():
-    worker = fake_worker(step_tokens=64, windows=(20,))
-    progress = Progress(request_for(LONG), 256)
-    worker.add(progress)
-    worker.step()
-    (window,) = worker.scheduler.windows
+    core = fake_core(step_tokens=64, windows=(20,))
+    sequence = Sequence(request_for(LONG), 256)
+    core.add(sequence)
+    core.step()
+    (window,) = core.scheduler.cache.managers[1:]
     assert window.pool.idle > 0
-    worker.remove(progress, suspect=True)
+    core.remove(sequence, suspect=True)
     assert (window.pool.idle, window.pool.available) == (0, window.pool.size)
 
 
@@ -73,9 +74,9 @@ def test_windows_let_a_context_fit_that_full_layers_would_not():
         capacity([None] * 6, 16 * GB, max_context=131_072)
     tight = capacity(sliding, 16 * GB, max_context=131_072)
     assert tight.context == 131_072
-    assert 1024 + 512 < tight.windows[0].pages * PAGE < 131_072 / 4
+    assert 1024 + 512 < tight.specs[1].pages * PAGE < 131_072 / 4
     assert tight.cache_bytes + GB < 16 * GB
-    assert capacity(sliding, 200 * GB, kv_cache_tokens=131_072).windows[0].pages * PAGE == 131_072
+    assert capacity(sliding, 200 * GB, kv_cache_tokens=131_072).specs[1].pages * PAGE == 131_072
 
     with pytest.raises(SettingsError, match=r"Lower --max-context to (\d+)") as refusal:
         capacity(sliding, 8 * GB, max_context=131_072)

@@ -53,7 +53,7 @@ class Turnstile:
     def __init__(self, engine):
         self.arrived = 0
         self._passes = threading.Semaphore(0)
-        program = engine.worker.executor.program
+        program = engine.core.executor.program
         step = program.step
 
         def wait_and_step(*arguments):
@@ -168,7 +168,7 @@ def test_cancelling_a_task_stops_its_work_within_a_step(start, steps):
         cancel_other()
     arrived = turnstile.arrived
     turnstile.allow()
-    wait_until(lambda: not engine.worker.busy and engine.stats().pages_in_use == 0)
+    wait_until(lambda: not engine.core.busy and engine.stats().pages_in_use == 0)
     assert turnstile.arrived == arrived
     assert engine.stats().waiting == 0
 
@@ -189,7 +189,7 @@ def test_a_request_whose_event_loop_has_closed_is_dropped(start):
     with contextlib.closing(asyncio.new_event_loop()) as loop:
         loop.run_until_complete(anext(events))
     turnstile.allow(5)
-    wait_until(lambda: not engine.worker.busy)
+    wait_until(lambda: not engine.core.busy)
     assert engine.healthy
     assert engine.stats().generated_tokens == 2
 
@@ -199,7 +199,7 @@ def test_a_damaged_page_fails_its_request_once_and_no_other(start):
     victim, neighbour = request_for(tokens_from(0, 40)), request_for(tokens_from(1, 40))
     expected = [bits(ask(start(), request)) for request in (victim, neighbour)]
     ask(engine, victim)
-    engine.worker.executor.program.pools[0][1] = np.uint8(0xFF)
+    engine.core.executor.program.pools[0][1] = np.uint8(0xFF)
     error, events = ask_together(engine, [victim, neighbour])
     assert isinstance(error, GenerationError)
     assert "non-finite" in str(error)
@@ -209,7 +209,7 @@ def test_a_damaged_page_fails_its_request_once_and_no_other(start):
 def test_when_the_engine_dies_every_request_gets_an_error(start):
     engine = start(max_batch_tokens=1)
     turnstile, results = Turnstile(engine), queue.SimpleQueue()
-    engine.worker.scheduler.commit = None
+    engine.core.scheduler.commit = None
     for _ in range(5):
         engine.submit(request_for([1, 2, 3]), results.put)
     assert engine.healthy

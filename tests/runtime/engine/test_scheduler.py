@@ -2,10 +2,12 @@ import sys
 
 import pytest
 
+from precast.runtime.cache.full import FullSpec
+from precast.runtime.cache.groups import Cache
+from precast.runtime.cache.sequence import Batch, Chunk, Sequence
+from precast.runtime.cache.sizing import Capacity
 from precast.runtime.engine.pacing import LEAST_COST, STEP_SECONDS, Pacer
 from precast.runtime.engine.scheduler import Scheduler
-from precast.runtime.engine.sequence import Batch, Chunk, Progress
-from precast.runtime.settings import Capacity
 from support.fake_model import request_for, tokens_from
 
 CONTEXT = 8192
@@ -14,38 +16,36 @@ CONTEXT = 8192
 class Driver:
     """Plays the model's part, and always answers with token 9."""
 
-    def __init__(self, pages=64, step_tokens=64, step_sequences=8, allowance=1e9, cache_reuse=0):
+    def __init__(self, pages=64, step_tokens=64, step_sequences=8, allowance=1e9):
         capacity = Capacity(
             context=CONTEXT,
-            pages=pages,
-            page_tokens=16,
-            page_bytes=1,
+            specs=(FullSpec(page_tokens=16, page_bytes=1, window=None, step_tokens=step_tokens, pages=pages),),
             weight_bytes=1,
             step_tokens=step_tokens,
             step_sequences=step_sequences,
         )
         pacer = Pacer(doubling_position=1000)
         pacer.allowance = allowance
-        self.scheduler = Scheduler(capacity, pacer, cache_reuse)
-        self.pool = self.scheduler.pool
+        self.scheduler = Scheduler(Cache(capacity.specs), capacity, pacer)
+        self.pool = self.scheduler.cache.pool
         self.finished = []
 
     def add(self, prompt, **fields):
-        progress = Progress(request_for(prompt, **fields), CONTEXT)
-        self.scheduler.add(progress)
-        return progress
+        sequence = Sequence(request_for(prompt, **fields), CONTEXT)
+        self.scheduler.add(sequence)
+        return sequence
 
     def step(self):
         chunks = self.scheduler.schedule().chunks
         assert chunks
         for chunk in chunks:
             if chunk.samples:
-                chunk.progress.tokens.append(9)
+                chunk.sequence.tokens.append(9)
             self.scheduler.commit(chunk)
-            if len(chunk.progress.tokens) == chunk.progress.limit:
-                self.scheduler.remove(chunk.progress)
-                self.finished.append(chunk.progress)
-        return {chunk.progress: chunk.stop - chunk.start for chunk in chunks}
+            if len(chunk.sequence.tokens) == chunk.sequence.limit:
+                self.scheduler.remove(chunk.sequence)
+                self.finished.append(chunk.sequence)
+        return {chunk.sequence: chunk.stop - chunk.start for chunk in chunks}
 
     def finish(self):
         """Return the tokens that were computed."""
@@ -55,15 +55,15 @@ class Driver:
         return computed
 
     def cached(self, prompt, **fields):
-        progress = self.add(prompt, **{"max_tokens": 1} | fields)
+        sequence = self.add(prompt, **{"max_tokens": 1} | fields)
         self.finish()
-        return progress.cached_tokens
+        return sequence.cached_tokens
 
 
 def test_a_long_prompt_is_cut_to_the_budget():
     driver = Driver()
-    progress = driver.add(tokens_from(0, 150))
-    assert [driver.step()[progress] for _ in range(5)] == [64, 64, 22, 1, 1]
+    sequence = driver.add(tokens_from(0, 150))
+    assert [driver.step()[sequence] for _ in range(5)] == [64, 64, 22, 1, 1]
 
 
 def test_decoding_requests_run_in_every_step_of_a_long_prefill():
@@ -191,9 +191,9 @@ def test_a_page_that_was_never_used_is_taken_last():
     driver = Driver()
     used = set()
     for seed in range(20):
-        progress = driver.add(tokens_from(seed, 5))
+        sequence = driver.add(tokens_from(seed, 5))
         driver.step()
-        used.update(progress.pages)
+        used.update(driver.scheduler.cache.managers[0].tables[sequence])
         driver.finish()
     assert used == {1}
 
@@ -221,10 +221,10 @@ def test_a_request_that_was_held_back_goes_on_when_its_leader_is_cancelled():
 @pytest.mark.parametrize("steps", [0, 1, 4], ids=["queued", "in prefill", "in decode"])
 def test_cancelling_returns_every_page(steps):
     driver = Driver()
-    progress = driver.add(tokens_from(0, 150))
+    sequence = driver.add(tokens_from(0, 150))
     for _ in range(steps):
         driver.step()
-    driver.scheduler.remove(progress)
+    driver.scheduler.remove(sequence)
     assert driver.pool.available == 64
     assert driver.scheduler.schedule().chunks == []
 
@@ -255,9 +255,9 @@ def test_a_step_costs_the_same_whatever_the_queue_and_the_cache(queue):
         for seed in range(4):
             driver.add(tokens_from(seed, 10), max_tokens=100)
         for seed in range(waiting):
-            progress = driver.add(tokens_from(10 if queue == "held back" else 10 + seed, 400))
+            sequence = driver.add(tokens_from(10 if queue == "held back" else 10 + seed, 400))
             if queue == "out of pages" and seed == 0:
-                progress.tokens.extend([1] * (16 * pages - 400))
+                sequence.tokens.extend([1] * (16 * pages - 400))
         driver.step()
         assert len(driver.scheduler.waiting) >= waiting - 1
         return lines_run_by(driver.step)

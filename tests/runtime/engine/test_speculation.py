@@ -1,21 +1,21 @@
 import pytest
 
-from precast.runtime.engine.sequence import Batch, Chunk, Progress
+from precast.runtime.cache.sequence import Batch, Chunk, Sequence
 from precast.runtime.engine.speculation import PromptLookup
 from precast.runtime.request import Sampling
-from support.fake_model import bits, fake_worker, request_for, run_together, tokens_from
+from support.fake_model import bits, fake_core, request_for, run_together, tokens_from
 
 
 def look_up(prompt, answer):
-    """Return the steps that an answer takes with prompt lookup, and the guesses that were wasted."""
-    lookup, progress = PromptLookup(step_tokens=512), Progress(request_for(prompt), 10_000)
-    progress.samples, rest = True, list(answer)
+    """Return the steps that an answer takes with prompt lookup, and the draft tokens that were wasted."""
+    lookup, sequence = PromptLookup(step_tokens=512), Sequence(request_for(prompt), 10_000)
+    sequence.samples, rest = True, list(answer)
     steps = wasted = 0
     while rest:
-        chunk = Chunk(progress, len(progress.tokens) - 1, len(progress.tokens))
+        chunk = Chunk(sequence, len(sequence.tokens) - 1, len(sequence.tokens))
         lookup.propose(Batch([chunk]), lambda chunk, count: min(count, len(rest) - 1))
-        right = next((at for at, guess in enumerate(chunk.draft) if guess != rest[at]), len(chunk.draft))
-        progress.tokens.extend(rest[: right + 1])
+        right = next((at for at, token in enumerate(chunk.draft) if token != rest[at]), len(chunk.draft))
+        sequence.tokens.extend(rest[: right + 1])
         del rest[: right + 1]
         steps, wasted = steps + 1, wasted + len(chunk.draft) - right
     return steps, wasted
@@ -42,21 +42,21 @@ def test_lookup_takes_up_again_after_backing_off():
 @pytest.mark.parametrize("temperature", [0, 0.2])
 def test_speculation_gives_the_same_bits_in_fewer_steps(drafter, temperature):
     request = request_for(tokens_from(0, 20), sampling=Sampling(temperature=temperature), max_tokens=200)
-    worker = fake_worker(drafter=drafter)
-    assert bits(run_together(worker, [request])[0]) == bits(run_together(fake_worker(), [request])[0])
-    assert len(worker.executor.program.steps) == 200 - worker.accepted_tokens < 170
+    core = fake_core(drafter=drafter)
+    assert bits(run_together(core, [request])[0]) == bits(run_together(fake_core(), [request])[0])
+    assert len(core.executor.program.steps) == 200 - core.accepted_tokens < 170
 
 
 @pytest.mark.parametrize("drafter", ["lookup", "model"])
-def test_a_busy_step_carries_no_guesses(drafter):
-    worker = fake_worker(pages=200, drafter=drafter)
-    run_together(worker, [request_for([seed], max_tokens=60) for seed in range(16)])
-    assert worker.drafted_tokens == 0
+def test_a_busy_step_carries_no_draft_tokens(drafter):
+    core = fake_core(pages=200, drafter=drafter)
+    run_together(core, [request_for([seed], max_tokens=60) for seed in range(16)])
+    assert core.drafted_tokens == 0
 
 
 def test_the_draft_model_keeps_its_cache_whole():
-    worker = fake_worker(drafter="model")
-    draft = worker._drafter._executor.program
-    draft.noise = worker.executor.program.noise
-    run_together(worker, [request_for(tokens_from(0, 20), max_tokens=200)])
-    assert worker.accepted_tokens == worker.drafted_tokens > 150
+    core = fake_core(drafter="model")
+    draft = core._drafter._executor.program
+    draft.noise = core.executor.program.noise
+    run_together(core, [request_for(tokens_from(0, 20), max_tokens=200)])
+    assert core.accepted_tokens == core.drafted_tokens > 150

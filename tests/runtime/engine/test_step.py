@@ -1,18 +1,20 @@
+from array import array
+
 import numpy as np
 import pytest
 
-from precast.runtime.engine.sequence import Chunk, Move, Progress
+from precast.runtime.cache.sequence import Chunk, Move, Sequence
 from precast.runtime.errors import GenerationError
 from precast.runtime.request import Sampling
-from support.fake_model import STOP_TOKENS, VOCABULARY, bits, fake_worker, request_for, run_together, tokens_from
+from support.fake_model import STOP_TOKENS, VOCABULARY, bits, fake_core, request_for, run_together, tokens_from
 
 
 def alone(request, guide=None):
-    return run_together(fake_worker(), [request], guides=[guide])[0]
+    return run_together(fake_core(), [request], guides=[guide])[0]
 
 
-def all_pages_are_back(worker):
-    return worker.scheduler.pool.available == worker.scheduler.pool.size
+def all_pages_are_back(core):
+    return core.scheduler.cache.pool.available == core.scheduler.cache.pool.size
 
 
 class Only:
@@ -59,9 +61,9 @@ def test_scoring_an_answer_gives_the_logprobs_it_was_generated_with():
 
 def test_scoring_survives_preemption():
     scoring = request_for(tokens_from(0, 64), score_prompt=True, max_tokens=2)
-    worker = fake_worker(pages=6, step_tokens=2)
-    _, events = run_together(worker, [request_for([1], max_tokens=90), scoring])
-    assert worker.scheduler.preemptions
+    core = fake_core(pages=6, step_tokens=2)
+    _, events = run_together(core, [request_for([1], max_tokens=90), scoring])
+    assert core.scheduler.preemptions
     assert bits(events) == bits(alone(scoring))
 
 
@@ -77,7 +79,7 @@ def test_a_resumed_request_goes_on_as_if_unbroken():
 def test_greedy_sampled_and_constrained_requests_get_what_they_would_alone(drafter):
     script = [4, 5, 6] * 6
     requests = [request_for([4, 5, 6], sampling=Sampling(temperature=heat), max_tokens=18) for heat in (0, 1, 1)]
-    together = run_together(fake_worker(drafter=drafter), requests, guides=[None, None, Only(script)])
+    together = run_together(fake_core(drafter=drafter), requests, guides=[None, None, Only(script)])
     assert [event.token for event in together[2]] == script
     expected = [alone(requests[0]), alone(requests[1]), alone(requests[2], Only(script))]
     assert list(map(bits, together)) == list(map(bits, expected))
@@ -87,10 +89,10 @@ BAD = 45
 NEIGHBOURS = [request_for(tokens_from(seed, 20), sampling=Sampling(logit_bias={BAD: -100})) for seed in range(2)]
 
 
-def run_between_neighbours(worker, request, guide=None):
-    before, results, after = run_together(worker, [NEIGHBOURS[0], request, NEIGHBOURS[1]], guides=[None, guide, None])
+def run_between_neighbours(core, request, guide=None):
+    before, results, after = run_together(core, [NEIGHBOURS[0], request, NEIGHBOURS[1]], guides=[None, guide, None])
     assert [bits(before), bits(after)] == [bits(alone(neighbour)) for neighbour in NEIGHBOURS]
-    assert all_pages_are_back(worker)
+    assert all_pages_are_back(core)
     assert isinstance(results[-1], GenerationError)
     return results
 
@@ -98,51 +100,51 @@ def run_between_neighbours(worker, request, guide=None):
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("score_prompt", [False, True])
 def test_non_finite_logits_fail_one_request(value, score_prompt):
-    worker = fake_worker()
-    head = worker.executor.program.head
+    core = fake_core()
+    head = core.executor.program.head
 
     def spoiled(hidden):
         logits = head(hidden)
         logits[hidden[:, 0] == BAD, 17] = value
         return logits
 
-    worker.executor.program.head = spoiled
+    core.executor.program.head = spoiled
     prompt = (*tokens_from(7, 40), BAD, *[1] * score_prompt)
-    (error,) = run_between_neighbours(worker, request_for(prompt, score_prompt=score_prompt))
+    (error,) = run_between_neighbours(core, request_for(prompt, score_prompt=score_prompt))
     assert "non-finite logits at position 40" in str(error)
-    assert run_together(worker, [request_for(prompt[:40])])[0][0].cached_tokens == 0
+    assert run_together(core, [request_for(prompt[:40])])[0][0].cached_tokens == 0
 
 
 @pytest.mark.parametrize("function", ["step", "head"])
 def test_an_exception_in_a_shared_call_fails_only_its_cause(function):
-    worker = fake_worker()
-    real = getattr(worker.executor.program, function)
+    core = fake_core()
+    real = getattr(core.executor.program, function)
 
-    def fragile(values, *rest):
-        if BAD in values:
+    def fragile(given):
+        if BAD in (given["token_ids"] if function == "step" else given):
             raise RuntimeError("boom")
-        return real(values, *rest)
+        return real(given)
 
-    setattr(worker.executor.program, function, fragile)
+    setattr(core.executor.program, function, fragile)
     # Scored, so that the head has already served a neighbour when it fails.
-    (error,) = run_between_neighbours(worker, request_for((*tokens_from(7, 40), BAD), score_prompt=True))
+    (error,) = run_between_neighbours(core, request_for((*tokens_from(7, 40), BAD), score_prompt=True))
     assert "boom" in str(error)
 
 
 def test_a_guide_that_raises_fails_one_request():
-    results = run_between_neighbours(fake_worker(), request_for([1]), Only([4, 5]))
+    results = run_between_neighbours(fake_core(), request_for([1]), Only([4, 5]))
     assert [event.token for event in results[:-1]] == [4, 5]
 
 
 def test_a_guide_that_allows_nothing_fails_one_request():
-    (error,) = run_between_neighbours(fake_worker(), request_for([1]), Only([-1]))
+    (error,) = run_between_neighbours(fake_core(), request_for([1]), Only([-1]))
     assert "allows no token" in str(error)
 
 
 def test_a_broken_drafter_changes_no_answer():
-    worker = fake_worker(drafter="model")
-    worker._drafter._executor.program.step = None
-    assert bits(run_together(worker, [NEIGHBOURS[0]])[0]) == bits(alone(NEIGHBOURS[0]))
+    core = fake_core(drafter="model")
+    core._drafter._executor.program.step = None
+    assert bits(run_together(core, [NEIGHBOURS[0]])[0]) == bits(alone(NEIGHBOURS[0]))
 
 
 @pytest.mark.parametrize(
@@ -161,19 +163,17 @@ def test_a_broken_drafter_changes_no_answer():
     ],
 )
 def test_no_index_out_of_range_reaches_a_kernel(tokens, pages, stop, outputs):
-    executor = fake_worker(pages=32).executor
+    executor = fake_core(pages=32).executor
     executor.program.step = pytest.fail
-    progress = Progress(request_for(tokens), 1000)
-    progress.pages.extend(pages)
+    sequence = Sequence(request_for(tokens), 1000)
+    executor.cache.managers[0].tables[sequence] = array("i", pages)
     with pytest.raises(IndexError):
-        list(executor.run([Chunk(progress, 0, stop)], [outputs]))
+        list(executor.run([Chunk(sequence, 0, stop)], [outputs]))
 
 
-@pytest.mark.parametrize(
-    "move", [Move([16], [16], 1), Move([16], [33 * 16], 1), Move([-1], [17], 1), Move([16], [], 1)]
-)
-def test_no_bad_copy_reaches_a_kernel(move):
-    executor = fake_worker(pages=32).executor
+@pytest.mark.parametrize(("sources", "destinations"), [([16], [16]), ([16], [33 * 16]), ([-1], [17]), ([16], [])])
+def test_no_bad_copy_reaches_a_kernel(sources, destinations):
+    executor = fake_core(pages=32).executor
     executor.program.copy_pages = pytest.fail
     with pytest.raises(IndexError):
-        executor.move(move)
+        executor.move(Move(None, sources, destinations, 1))

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from precast.runtime.chat import schemas
-from precast.runtime.chat.reasoning import ReasoningSplitter, find_reasoning
-from precast.runtime.constraint import Constraint, Reasoning
+from precast.runtime.chat.dialects.parsers import ReasoningSplitter
 from precast.runtime.errors import RequestError
+from precast.runtime.request import Constraint, Reasoning
 from support.vocabularies import END, accepts, byte_level, guides_for, sentencepiece, speak
 
 MARKERS = ["<think>", "</think>"]
@@ -139,10 +139,3 @@ def test_reasoning_is_split_from_the_answer_however_it_arrives(opened, text, par
     splitter = ReasoningSplitter(Reasoning(opening="<think>", closing="</think>", opened=opened))
     pieces = [*(splitter.push(text[at : at + size]) for at in range(0, len(text), size)), splitter.flush()]
     assert tuple(map("".join, zip(*pieces, strict=True))) == parts
-
-
-def test_the_prompt_says_whether_reasoning_is_open():
-    assert find_reasoning("no markers", "<think>") is None
-    assert find_reasoning("</think>", "assistant\n<think>\n\n</think>\n\n") is None
-    assert find_reasoning("</think>", "assistant\n<think>\n").opened
-    assert not find_reasoning("</think>", "user: <think> assistant\n").opened

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import tvm_ffi
 
-from precast.runtime.device.cpu import load_runtime
+from precast.runtime.host.tvm_runtime import load_runtime
 
 HERE = Path(__file__).parent
 SANITIZE = "EMULATED_SANITIZER"

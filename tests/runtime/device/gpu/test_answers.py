@@ -1,4 +1,4 @@
-"""A whole tiny model on a GPU, through the engine's worker."""
+"""A whole tiny model on a GPU, through the engine's core."""
 
 import numpy as np
 import pytest
@@ -7,9 +7,9 @@ from precast.compiler.formats import Packing
 from precast.compiler.weights.quantization.decode import decode_matrix
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.chat.tokenizer import Tokenizer
-from precast.runtime.device.cpu import NativeLibrary
 from precast.runtime.device.gpu.logits import DeviceLogits
 from precast.runtime.device.gpu.program import read_bandwidth
+from precast.runtime.device.library import NativeLibrary
 from precast.runtime.engine import self_test
 from precast.runtime.engine.loading import load
 from precast.runtime.request import Sampling
@@ -28,10 +28,10 @@ SAMPLINGS = [
 ]
 
 
-def worker_for(path, **settings):
+def core_for(path, **settings):
     bundle = Bundle.open(path)
     settings = EngineSettings(**{"kv_cache_tokens": 512, "speculation": False} | settings)
-    return load(bundle, settings, Tokenizer(bundle.tokenizer_json)).worker
+    return load(bundle, settings, Tokenizer(bundle.tokenizer_json)).core
 
 
 def numpy_logprobs(bundle, tokens):
@@ -70,7 +70,7 @@ def numpy_logprobs(bundle, tokens):
 def test_logprobs_match_numpy(gpu, rebuilt):
     prompt = tokens_from(0, 140, VOCABULARY)
     request = request_for(prompt, max_tokens=3, score_prompt=True, logprobs=3)
-    (events,) = run_together(worker_for(rebuilt(gpu)), [request])
+    (events,) = run_together(core_for(rebuilt(gpu)), [request])
     tokens = [*prompt, *(event.token for event in events)]
     reported = [*events[0].prompt_logprobs, *(event.logprob for event in events)]
     expected = numpy_logprobs(Bundle.open(rebuilt(gpu)), tokens[:-1])
@@ -85,53 +85,51 @@ def test_logprobs_match_numpy(gpu, rebuilt):
         np.testing.assert_allclose(values, np.sort(row[:VOCABULARY])[:-4:-1], atol=0.05)
 
 
-def test_the_same_bits_alone_batched_chunked_cached_and_guessed(gpu, rebuilt):
+def test_the_same_bits_alone_batched_chunked_cached_and_drafted(gpu, rebuilt):
     prompts = [tokens_from(1, 4, VOCABULARY) * 5, tokens_from(2, 1), tokens_from(3, 42), tokens_from(4, 37)]
     requests = [
         request_for(prompt, sampling=sampling, max_tokens=4)
         for prompt, sampling in zip(prompts, SAMPLINGS, strict=False)
     ]
-    worker = worker_for(rebuilt(gpu))
-    alone = [bits(run_together(worker, [request])[0]) for request in requests]
-    cached = run_together(worker, requests)
+    core = core_for(rebuilt(gpu))
+    alone = [bits(run_together(core, [request])[0]) for request in requests]
+    cached = run_together(core, requests)
     assert cached[2][0].cached_tokens == 32
     assert list(map(bits, cached)) == alone
     for settings in ({}, {"max_batch_tokens": 13}, {"draft": rebuilt(gpu), "speculation": True}):
-        assert list(map(bits, run_together(worker_for(rebuilt(gpu), **settings), requests))) == alone, settings
+        assert list(map(bits, run_together(core_for(rebuilt(gpu), **settings), requests))) == alone, settings
 
 
-def test_sampling_from_the_leaders_picks_what_the_whole_row_would(gpu, rebuilt, monkeypatch):
+def test_sampling_from_the_top_k_picks_what_the_whole_row_would(gpu, rebuilt, monkeypatch):
     requests = [request_for((5, 6), sampling=sampling, max_tokens=5, logprobs=None) for sampling in SAMPLINGS]
-    from_leaders = run_together(worker_for(rebuilt(gpu)), requests)
+    from_top_k = run_together(core_for(rebuilt(gpu)), requests)
     row = DeviceLogits.row
 
     def picking_from_all(logits, index, vocabulary, ranks):
         found, values = row(logits, index, vocabulary, ranks), logits.read()[index, :vocabulary]
-        found.pick = lambda sampler, tokens: sampler.pick(values, int(values.argmax()), tokens)
+        found.shortlist = lambda top_k: (None, values, int(values.argmax()))
         return found
 
     monkeypatch.setattr(DeviceLogits, "row", picking_from_all)
-    assert list(map(bits, run_together(worker_for(rebuilt(gpu)), requests))) == list(map(bits, from_leaders))
-    assert len({tuple(event.token for event in events) for events in from_leaders}) >= 4
+    assert list(map(bits, run_together(core_for(rebuilt(gpu)), requests))) == list(map(bits, from_top_k))
+    assert len({tuple(event.token for event in events) for events in from_top_k}) >= 4
 
 
 def test_moved_text_is_reused_from_the_cache(gpu, rebuilt):
-    worker, moved = worker_for(rebuilt(gpu), cache_reuse=16), tokens_from(1, 48)
-    run_together(worker, [request_for(tokens_from(2, 16) + moved, max_tokens=1)])
-    (events,) = run_together(worker, [request_for((*moved, 7), max_tokens=1)])
+    core, moved = core_for(rebuilt(gpu), cache_reuse=16), tokens_from(1, 48)
+    run_together(core, [request_for(tokens_from(2, 16) + moved, max_tokens=1)])
+    (events,) = run_together(core, [request_for((*moved, 7), max_tokens=1)])
     assert events[0].cached_tokens >= 32
     assert np.isfinite(events[0].logprob.value)
 
 
 @pytest.mark.parametrize("sampling", SAMPLINGS[:2])
 def test_a_decode_step_is_one_graph_that_allocates_nothing_and_returns_only_summaries(emulated_cuda, rebuilt, sampling):
-    worker, counts = worker_for(rebuilt(emulated_cuda)), emulator.install_cuda()
+    core, counts = core_for(rebuilt(emulated_cuda)), emulator.install_cuda()
 
     def cost(requests, max_tokens):
         before = type(counts).from_buffer_copy(counts)
-        run_together(
-            worker, [request_for((seed,), sampling=sampling, max_tokens=max_tokens) for seed in range(requests)]
-        )
+        run_together(core, [request_for((seed,), sampling=sampling, max_tokens=max_tokens) for seed in range(requests)])
         return {name: getattr(counts, name) - getattr(before, name) for name, _ in counts._fields_}
 
     assert cost(4, 1)["graphs"] == 1
@@ -143,10 +141,10 @@ def test_a_decode_step_is_one_graph_that_allocates_nothing_and_returns_only_summ
 
 
 def test_kernels_can_be_timed_and_bandwidth_measured(gpu, rebuilt):
-    worker = worker_for(rebuilt(gpu))
-    program = worker.executor.program
+    core = core_for(rebuilt(gpu))
+    program = core.executor.program
     with program.profile() as seconds:
-        run_together(worker, [request_for((5,), max_tokens=2)])
+        run_together(core, [request_for((5,), max_tokens=2)])
     assert seconds["attend_splits"] > 0
     library = NativeLibrary(Bundle.open(rebuilt(gpu)).library_path(), 1, program.device.handle)
     assert read_bandwidth(library, program.device, 1 << 18, repeats=1) > 0
@@ -161,6 +159,6 @@ def test_smollm2_follows_the_cpu_and_keeps_its_bits(gpu, smol_bundle, tmp_path, 
     assert self_test.replay_on_gpu(Bundle.open(path), None) < 0.15
     requests = [request_for(tokens_from(seed, 1 + 97 * seed, 49_000), max_tokens=40) for seed in range(20)]
     settings = {"kv_cache_tokens": 32_768}
-    together = run_together(worker_for(path, **settings), requests, context=4096)
-    worker = worker_for(path, max_batch_tokens=61, **settings)
-    assert [bits(run_together(worker, [each], context=4096)[0]) for each in requests] == list(map(bits, together))
+    together = run_together(core_for(path, **settings), requests, context=4096)
+    core = core_for(path, max_batch_tokens=61, **settings)
+    assert [bits(run_together(core, [each], context=4096)[0]) for each in requests] == list(map(bits, together))

@@ -28,7 +28,7 @@ def test_family_matches_transformers_with_the_same_bits_in_any_chunks(gpu, famil
     request, answers = request_for(tokens[:TOKENS], max_tokens=2, score_prompt=True), []
     for step_tokens in (512, 16):
         settings = EngineSettings(kv_cache_tokens=128, max_batch_tokens=step_tokens, speculation=False)
-        answers += run_together(load(bundle, settings, Tokenizer(bundle.tokenizer_json)).worker, [request])
+        answers += run_together(load(bundle, settings, Tokenizer(bundle.tokenizer_json)).core, [request])
     found = [logprob.value for logprob in answers[0][0].prompt_logprobs]
     assert np.abs(found - expected[: TOKENS - 1]).mean() < 0.01
     assert bits(answers[0]) == bits(answers[1])

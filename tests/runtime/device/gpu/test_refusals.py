@@ -49,7 +49,7 @@ def test_the_device_is_chosen_and_the_cache_sized_from_its_free_memory(bundle, m
     cuda.load_runtime().cudaMemGetInfo(ctypes.byref(free), ctypes.byref(total))
     manifest = Bundle.open(bundle).manifest
     taken = total.value - free.value + sum(tensor.size for tensor in manifest.tensors) + 500_000_000
-    monkeypatch.setenv("EMULATED_MEMORY", str(taken + 100 * manifest.cache_groups[0].page_bytes))
+    monkeypatch.setenv("EMULATED_MEMORY", str(taken + 100 * manifest.decoder.cache_groups[0].page_bytes))
     described = describe(bundle, device=1)
     assert "cuda on GPU 1 (Emulated GPU)" in described
     assert "1,440 cached tokens" in described

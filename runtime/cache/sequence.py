@@ -1,4 +1,4 @@
-"""A request's progress, and the pieces of several requests that make up one step."""
+"""A request in the engine, and the part of it that runs in one step."""
 
 from array import array
 from dataclasses import dataclass, field
@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from precast.runtime.request import Logprob, Request
 
 
-class Progress:
-    """How far a request has come. Its place in the cache can be dropped at any time, and rebuilt from `tokens`."""
+class Sequence:
+    """A request's tokens so far. Its place in the cache can be dropped at any time, and rebuilt from them."""
 
     def __init__(self, request: Request, context: int) -> None:
         self.request = request
@@ -17,19 +17,17 @@ class Progress:
         self.samples = len(self.tokens) < self.limit
         """False where it only reads its prompt."""
         self.scores: list[Logprob] | None = [] if request.score_prompt else None
-        """Of the prompt so far, until they are reported."""
+        """The logprobs of the prompt so far, until they are reported."""
         self.arrival = 0
         self.cached_tokens: int | None = None
         """Set when it first runs."""
 
+        self.running = False
+        """Whether it has a place in the cache."""
         self.computed = 0
         """Positions below this are in the cache."""
-        self.pages = array("i")
-        self.windows: dict[int, array[int]] = {}
-        """Its pages in the pool of each sliding window, by the window's size."""
-        self.state_in = self.state_out = 0
-        """The slots that recurrent layers read and write in its next chunk. Slot 0 reads as zeros."""
-        self.digests: list[bytes] = []
+        self.hashes: list[bytes] = []
+        """Those of its full pages."""
         self.moved: list[range] = []
         """Positions past `computed` that were copied from elsewhere in the cache, in order."""
 
@@ -42,12 +40,21 @@ class Progress:
         """The positions whose logits are still needed to score the token after them."""
         return range(0) if self.scores is None else range(len(self.scores), len(self.request.prompt) - 1)
 
+    def next_gap(self) -> range:
+        """Return the first run of positions that are neither computed nor copied."""
+        start = self.computed
+        for run in self.moved:
+            if run.start > start:
+                return range(start, run.start)
+            start = run.stop
+        return range(start, len(self.tokens))
+
 
 @dataclass(slots=True)
 class Chunk:
-    """The positions from `start` to `end` of one request: its own tokens up to `stop`, then a guess at the next."""
+    """The positions from `start` to `end` of one sequence: its own tokens up to `stop`, then draft tokens."""
 
-    progress: Progress
+    sequence: Sequence
     start: int
     stop: int
     draft: list[int] = field(default_factory=list)
@@ -59,28 +66,24 @@ class Chunk:
     @property
     def samples(self) -> bool:
         """Whether it reaches the last known token, so that its logits pick the next. Ask before they have."""
-        return self.progress.samples and self.stop == len(self.progress.tokens)
-
-    @property
-    def repeatable(self) -> bool:
-        """Whether it can run twice. It cannot if it overwrites the state that it starts from."""
-        return not self.progress.state_in or self.progress.state_in != self.progress.state_out
+        return self.sequence.samples and self.stop == len(self.sequence.tokens)
 
     def outputs(self) -> list[int]:
         """List the positions whose logits are needed."""
         positions: list[int] = []
-        if self.progress.scores is not None:
-            unscored = self.progress.unscored
+        if self.sequence.scores is not None:
+            unscored = self.sequence.unscored
             positions += range(max(self.start, unscored.start), min(self.stop, unscored.stop))
         if self.samples:
-            positions += range(self.stop - 1, self.end)
+            positions += range(self.stop - 1, self.stop + len(self.draft))
         return positions
 
 
 @dataclass(frozen=True, slots=True)
 class Move:
-    """Cached positions to copy to other slots, `distance` positions later in their new sequence."""
+    """A copy of cached positions into a sequence's slots, where they stand `distance` positions later."""
 
+    sequence: Sequence
     sources: list[int]
     destinations: list[int]
     distance: int
@@ -88,6 +91,8 @@ class Move:
 
 @dataclass(slots=True)
 class Batch:
+    """The work of one step."""
+
     chunks: list[Chunk]
-    moves: list[tuple[Progress, Move]] = field(default_factory=list)
+    moves: list[Move] = field(default_factory=list)
     """To be made in order, before any chunk runs."""

@@ -1,0 +1,107 @@
+"""The pages of layers that see every earlier position, whether they hold keys and values or latents."""
+
+from array import array
+
+import numpy as np
+
+from precast.runtime.cache.kind import Manager, Match, Spec, all_below
+from precast.runtime.cache.pool import PagePool
+from precast.runtime.cache.sequence import Chunk, Sequence
+from precast.runtime.device.arrays import INT32, Ints
+
+
+class FullSpec(Spec):
+    def least_bytes(self, cache_pages: int) -> int:
+        return cache_pages * self.page_bytes
+
+    def manager(self, prefixes: PagePool) -> Manager:
+        return FullManager(prefixes, self.page_tokens)
+
+
+class FullManager(Manager):
+    inputs = ("slots", "page_table")
+
+    def __init__(self, pool: PagePool, page_tokens: int) -> None:
+        self.pool = pool
+        self.tables: dict[Sequence, array[int]] = {}
+        """The page table of each running sequence."""
+        self._page_tokens = page_tokens
+
+    def expect(self, sequence: Sequence, match: Match) -> bool:
+        index = match.known
+        return index < match.reach and any(
+            other.computed // self._page_tokens <= index < len(other.hashes)
+            and other.hashes[index] == sequence.hashes[index]
+            for other in self.tables
+        )
+
+    def cost(self, sequence: Sequence, match: Match) -> int:
+        fresh = -(-self._horizon(sequence, match.hits * self._page_tokens) // self._page_tokens) - match.hits
+        # A page to spare for each running sequence keeps the newcomer from being preempted at once.
+        return fresh + self.pool.count_idle(self._cached(sequence, match.hits)) + len(self.tables)
+
+    def start(self, sequence: Sequence, match: Match) -> None:
+        cached = self._cached(sequence, match.hits)
+        for page in cached:
+            self.pool.hold(page)
+        self.tables[sequence] = array("i", [0] * (match.hits - len(cached)) + cached)
+        self.grow(sequence)
+
+    def grow(self, sequence: Sequence) -> bool:
+        end = len(sequence.tokens)
+        return end <= len(self.tables[sequence]) * self._page_tokens or self.extend(sequence, end) == end
+
+    def extend(self, sequence: Sequence, end: int) -> int:
+        table = self.tables[sequence]
+        while len(table) * self._page_tokens < end and self.pool.available:
+            table.append(self.pool.allocate())
+        return min(end, len(table) * self._page_tokens)
+
+    def indices(self, chunks: list[Chunk], longest: int) -> tuple[Ints, Ints]:
+        """Return `slots[T]`, each `page * page_tokens + position % page_tokens`, and `page_table[S, P]`.
+
+        The table is padded with page 0.
+        """
+        size = self._page_tokens
+        slots, table, width = array("i"), array("i"), -(-longest // size)
+        for chunk in chunks:
+            pages, end = self.tables[chunk.sequence], chunk.end
+            used = -(-end // size)
+            if used > len(pages):
+                raise IndexError(f"Positions {chunk.start} to {end} leave their sequence's pages.")
+            for position in range(chunk.start, end):
+                slots.append(pages[position // size] * size + position % size)
+            table += pages[:used]
+            if used < width:
+                table.frombytes(bytes(table.itemsize * (width - used)))
+        if not all_below(table, self.pool.size + 1):
+            raise IndexError("A page is outside the pool.")
+        return np.frombuffer(slots, INT32), np.ndarray((len(chunks), width), INT32, table)
+
+    def advance(self, chunk: Chunk, before: int) -> None:
+        sequence, index = chunk.sequence, before // self._page_tokens
+        while index < sequence.computed // self._page_tokens:
+            table = self.tables[sequence]
+            table[index] = self.pool.publish(table[index], sequence.hashes[index])
+            index += 1
+
+    def forget(self, sequence: Sequence) -> None:
+        for page in self.tables[sequence]:
+            self.pool.forget(page)
+
+    def release(self, sequence: Sequence) -> None:
+        # The end of a sequence is evicted first: it is of no use without the start.
+        for page in reversed(self.tables.pop(sequence)[self._first_page(sequence.computed) :]):
+            self.pool.release(page)
+
+    def _first_page(self, position: int) -> int:
+        """Return the first page that the token at a position reads."""
+        return 0
+
+    def _horizon(self, sequence: Sequence, position: int) -> int:
+        """Return the end of the positions that a sequence must have pages for, to go on from one."""
+        return len(sequence.tokens)
+
+    def _cached(self, sequence: Sequence, hits: int) -> list[int]:
+        hashes = sequence.hashes[self._first_page(hits * self._page_tokens) : hits]
+        return [page for page_hash in hashes if (page := self.pool.find(page_hash))]
