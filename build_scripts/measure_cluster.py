@@ -122,7 +122,7 @@ def main() -> None:
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 
     bundle = Bundle.open(arguments.bundle)
-    prompts = Prompts(Tokenizer(bundle.tokenizer_json), bundle.manifest.vocab_size)
+    prompts = Prompts(Tokenizer(bundle.tokenizer_json), bundle.manifest.decoder.vocab_size)
     works = {work.__name__: work for work in (hop, crowd, chats)}
     figures: dict[tuple[str, str], list[float]] = defaultdict(list)
     for index in range(arguments.rounds):

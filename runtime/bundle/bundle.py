@@ -42,7 +42,6 @@ class Bundle:
         contents.verify(name for name in self.manifest.files if name != WEIGHTS)
         self.tokenizer_json = contents.text(TOKENIZER)
         self.chat_template = contents.chat_template()
-        self.encoder = contents.encoder()  # Transitional
         self._tensor_bytes = np.frombuffer(contents.tensor_bytes(), np.uint8)
 
     @classmethod
@@ -59,9 +58,6 @@ class Bundle:
             if not has_compiler():
                 raise
         return cls(Contents(rebuild_into_cache(contents.path)), chosen_variant())
-
-    def require_decoder(self) -> None:  # Transitional
-        _ = self.manifest.decoder
 
     def library_path(self) -> Path:
         """Return a private copy of the library, which holds the very bytes that were verified."""

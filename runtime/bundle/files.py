@@ -94,9 +94,6 @@ class Contents:
     def chat_template(self) -> str | None:
         return self.text(CHAT_TEMPLATE) if CHAT_TEMPLATE in self.files else None
 
-    def encoder(self) -> object:  # Transitional
-        return self.manifest.components.text_encoder
-
     def tensor_bytes(self) -> memoryview:
         """The tensors of the manifest, end to end."""
         data, tensors = self.files[WEIGHTS], self.manifest.tensors

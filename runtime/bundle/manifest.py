@@ -227,31 +227,6 @@ class Manifest(Struct, frozen=True, kw_only=True):
         """Return how much of a tensor one token reads. It reads all of a stack that has a matrix for each head."""
         return self.decoder.chosen_experts / tensor.shape[0] if ".experts.*." in tensor.name else 1.0
 
-    # Transitional
-    @property
-    def vocab_size(self) -> int:
-        return self.main.vocab_size
-
-    @property
-    def hidden_size(self) -> int:
-        return self.main.hidden_size
-
-    @property
-    def limits(self) -> Limits:
-        return self.main.limits
-
-    @property
-    def cache_groups(self) -> tuple[CacheGroup, ...]:
-        return self.main.cache_groups
-
-    @property
-    def paged_groups(self) -> tuple[CacheGroup, ...]:
-        return tuple(group for group in self.cache_groups if group.kind != "recurrent")
-
-    @property
-    def state_bytes(self) -> int:
-        return sum(group.page_bytes for group in self.cache_groups if group.kind == "recurrent")
-
 
 def encode(manifest: Manifest) -> bytes:
     document = msgspec.json.decode(msgspec.json.encode(manifest))

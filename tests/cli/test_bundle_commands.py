@@ -44,7 +44,8 @@ def test_first_run_compiles_and_the_second_needs_no_hub_and_no_compiler(tiny_che
     assert hub.requests == []
     imported = set(re.findall(r"\| +(\S+)$", second.stderr, re.MULTILINE))
     assert "numpy" in imported
-    assert not imported & {"tvm", "ml_dtypes._finfo", "huggingface_hub", "precast.compiler.build", "starlette"}
+    assert not imported & {"huggingface_hub.hf_api", "huggingface_hub.file_download", "huggingface_hub.utils"}
+    assert not imported & {"tvm", "ml_dtypes._finfo", "precast.compiler.build", "starlette"}
 
 
 def test_failed_compile_on_demand_is_reported_once(tmp_path):
@@ -84,7 +85,9 @@ def test_inspect_describes_a_bundle_whether_or_not_it_runs_here(bundle):
     edit_manifest(bundle, lambda manifest: manifest.update(abi_version=77, name="\x1b[2Jtiny"))
     result = precast("inspect", bundle)
     assert result.exit_code == 0
-    assert re.search(r"Model +\\x1b\[2Jtiny.*Runs here +no.*step ABI 77", result.stdout, re.S)
+    assert re.search(r"Model +\\x1b\[2Jtiny.*step ABI 77.*Runs here +yes, with new libraries", result.stdout, re.S)
+    edit_manifest(bundle, lambda manifest: manifest["target"].update(system="freebsd"), reseal=True)
+    assert re.search(r"Runs here +no.*compiled for freebsd", precast("inspect", bundle).stdout)
 
 
 def test_check_passes_a_packed_bundle_and_finds_one_flipped_weight(bundle, tmp_path):

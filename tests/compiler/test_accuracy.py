@@ -36,7 +36,7 @@ def test_calibrated_4_bit_experts_stay_near(tiny_checkpoint, tmp_path):
 def test_long_context_is_chosen_by_the_compile_and_needs_no_new_weights(family_bundle, tmp_path):
     short = family_bundle("tiny-phi3-long")
     long = compile(short, tmp_path / "long", long_context=True)
-    assert [Bundle.open(path).manifest.limits.context for path in (short, long)] == [64, 1024]
+    assert [Bundle.open(path).manifest.decoder.limits.context for path in (short, long)] == [64, 1024]
     assert mean_error(long, "tiny-phi3-long") < 0.01
 
 

@@ -61,9 +61,8 @@ def test_rebuild_in_place_migrates_an_old_bundle_and_keeps_its_weights(tiny_bund
     shutil.copytree(tiny_bundle(), output)
     (output / Bundle.open(output).library.file).write_bytes(b"\0" * Bundle.open(output).library_path().stat().st_size)
     edit_manifest(output, lambda manifest: manifest.update(abi_version=0, tvm_version="0.19.0"))
-    with pytest.raises(BundleError, match="precast compile"):
-        Bundle.open(output)
     compile(output, output)
+    assert Bundle.open(output).path == output
     assert contents(output)["weights.safetensors"] == contents(tiny_bundle())["weights.safetensors"]
     assert score(output, PROMPT) == score(tiny_bundle(), PROMPT)
 

@@ -8,6 +8,7 @@ import pytest
 from precast.runtime import BundleError, ContextLengthError, GenerationError, Model, RequestError, SettingsError
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.engine.embedder import Embedder
+from support.bundles import flip_byte
 from support.commands import PRECAST, output_of, refusal
 from support.encoders import EXPORTS, Reference, export_bundle, token_ids
 
@@ -90,8 +91,14 @@ def test_damage_is_found(bundle, tmp_path):
     wrong = edit_manifest(bundle, tmp_path / "wrong", lambda manifest: manifest["probe"]["logprobs"].reverse())
     with pytest.raises(BundleError, match="Do not serve it here"):
         Embedder(Bundle.open(wrong)).replay()
-    with pytest.raises(BundleError, match=r"encoder\.json"):
-        Model(edit_manifest(bundle, tmp_path / "unlisted", lambda manifest: manifest["files"].pop("encoder.json")))
-    (wrong / "encoder.json").write_text((wrong / "encoder.json").read_text().replace("true", "null"))
-    with pytest.raises(BundleError, match=r"SHA-256 of encoder\.json"):
+    with pytest.raises(BundleError, match="has changed since the compile"):
+        Model(
+            edit_manifest(
+                bundle,
+                tmp_path / "edited",
+                lambda manifest: manifest["components"]["text_encoder"].update(normalize=False),
+            )
+        )
+    flip_byte(wrong / "graph.onnx", 20)
+    with pytest.raises(BundleError, match=r"SHA-256 of graph\.onnx"):
         Model(wrong)

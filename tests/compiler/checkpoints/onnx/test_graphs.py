@@ -140,7 +140,7 @@ def test_cache_keeps_the_default_apart_from_q8_and_notices_a_change(tmp_path):
     assert built == [None, "q8"]
     (folder / "1_Pooling").mkdir()
     (folder / "1_Pooling" / "config.json").write_text(json.dumps({"pooling_mode": "cls"}))
-    assert get().encoder().pooling == ("cls",)
+    assert get().manifest.text_encoder.pooling == ("cls",)
     assert len(list((tmp_path / "cache").iterdir())) == 4
 
 
