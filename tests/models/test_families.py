@@ -63,6 +63,11 @@ def test_gemma_reads_the_same_from_a_config_of_defaults_and_from_a_full_one():
         ({"model_type": "phi3", "sliding_window": 262144}, [None]),
         ({"model_type": "qwen2", "sliding_window": 8, "max_window_layers": 0}, [None]),
         ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 0}, [4096]),
+        ({"model_type": "smollm3", "no_rope_layers": [0, 1], "sliding_window": 8}, [None, None]),
+        (
+            {"model_type": "smollm3", "no_rope_layers": [0, 1], "sliding_window": 8, "use_sliding_window": True},
+            [None, 8],
+        ),
         ({"model_type": "qwen3_moe", "use_sliding_window": True, "sliding_window": 8}, [8]),
     ],
 )

@@ -75,6 +75,7 @@ FAMILIES = {
     "gemma3_text": {"architectures": ["Gemma3ForCausalLM"], **_GEMMA},
     "gemma3": {"architectures": ["Gemma3ForConditionalGeneration"], **_GEMMA},
     "phi3": {"architectures": ["Phi3ForCausalLM"], "pad_token_id": 0, "original_max_position_embeddings": 1024},
+    "smollm3": {"architectures": ["SmolLM3ForCausalLM"], "pad_token_id": 0},
     **HYBRIDS,
 }
 """How each family's config differs from `CONFIG`."""

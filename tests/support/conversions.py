@@ -58,6 +58,7 @@ _DIFFERENCES = {
         "rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.25, 1.5], "long_factor": [2.0, 4.0, 8.0]},
         **_ORIGINAL,
     },
+    "smollm3": {"num_hidden_layers": 3, "no_rope_layers": [0, 1, 1]},
 }
 CONFIGS = {family: _SHARED | {"model_type": family} | fields for family, fields in _DIFFERENCES.items()}
 

@@ -120,6 +120,7 @@ TINY_FAMILIES = {
         "original_max_position_embeddings": 64,
         "rope_scaling": _longrope(6),
     },
+    "tiny-smollm3": {"model_type": "smollm3", "num_hidden_layers": 4, "rope_theta": None},
     "tiny-deepseek-v3": {
         "model_type": "deepseek_v3",
         "attention_bias": True,

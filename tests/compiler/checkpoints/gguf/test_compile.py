@@ -22,7 +22,7 @@ from support.reference import PROSE
 from support.split_ling import RECORDING, write_split_ling
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gemma3_text", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gemma3_text", "qwen3_5_text", "smollm3"])
 def test_converted_file_matches_transformers(family, tmp_path, capsys):
     recording = json.loads((CONVERTED / f"{family}.json").read_text())
     bundle = compile(CONVERTED / f"{family}.gguf", tmp_path / "bundle", quant="none", kv_dtype="f32", progress=True)
