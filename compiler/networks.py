@@ -14,7 +14,7 @@ from precast.runtime.bundle.manifest import GRAPH, Components, Decoder, KVType, 
 from precast.runtime.errors import BundleError, CompileError
 
 if TYPE_CHECKING:
-    from precast.models import layers
+    from precast.models.layers.decoder import Decoder as DecoderModel
 
 
 class DecoderNetwork(msgspec.Struct, frozen=True, tag=True):
@@ -26,7 +26,7 @@ class DecoderNetwork(msgspec.Struct, frozen=True, tag=True):
     def with_cache(self, kv_dtype: KVType) -> "DecoderNetwork":
         return replace(self, kv_dtype=kv_dtype)
 
-    def define(self) -> "layers.Decoder":
+    def define(self) -> "DecoderModel":
         from precast.models.families import define
 
         return define(self.config)

@@ -95,14 +95,12 @@ class GGUFSource(CheckpointSource):
             self.quantization = file.quantization
 
     def plan(self) -> tuple[Tensor, ...]:
-        from precast.compiler.checkpoints.gguf.conversion import describe_conversions
+        from precast.compiler.weights.conversions import describe_conversions
         from precast.compiler.weights.planning import model_weights
-        from precast.compiler.weights.views import as_stored
 
         tensors = super().plan()
-        stored = as_stored(model_weights(self.network.define()), tensors, self._checkpoint)
-        stored = [tensor for tensor in stored if tensor.name in self._file.tensors]
-        for line in describe_conversions(self._file, stored, asked=self._quant != "none"):
+        planned = zip(model_weights(self.network.define()), tensors, strict=True)
+        for line in describe_conversions(self._file, self._checkpoint, planned, asked=self._quant != "none"):
             self._progress.say(line)
         return tensors
 
@@ -132,8 +130,8 @@ class OnnxSource(Source):
     def encode(self, tensors: Sequence[Tensor]) -> Iterator[memoryview]:
         from precast.compiler.weights.tensors import encode_tensor
 
-        for tensor in tensors:
-            yield from (piece.ravel().data for piece in encode_tensor(self._graph, tensor))
+        for weight, tensor in zip(self._graph.weights, tensors, strict=True):
+            yield from (piece.ravel().data for piece in encode_tensor(weight, self._graph, tensor))
 
 
 class BundleSource(Source):

@@ -1,10 +1,12 @@
 """Reading a checkpoint's `config.json`. A value that would change the answer is honoured or refused."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 LONG_CONTEXT = "precast_long_context"
 """A field of our own, with which a compile asks for LongRoPE's long factors."""
+
+_NUMBERS = (int, float)
 
 
 class ConfigError(ValueError):
@@ -38,75 +40,47 @@ class ConfigFields:
         return next((name for name in names if name in self), names[-1])
 
     def count(self, name: str, default: int | None = None, *, least: int = 1) -> int:
-        value = self._get(name, default)
-        if type(value) is not int or not least <= value < 2**31:
-            raise self.refuse(name, f"a whole number of {least} or more")
-        return value
+        needed = f"a whole number of {least} or more"
+        return int(self._get(name, default, needed, lambda value: type(value) is int and least <= value < 2**31))
 
     def number(self, name: str, default: float | None = None, *, zero: bool = False) -> float:
-        value = self._get(name, default)
-        if not (_is_positive(value) or (zero and isinstance(value, int | float) and value == 0)):
-            raise self.refuse(name, "a number that is not negative" if zero else "a positive number")
-        return float(value)
-
-    def numbers(self, name: str, length: int) -> list[float]:
-        values = self._get(name, None)
-        if not (isinstance(values, list) and len(values) == length and all(map(_is_positive, values))):
-            raise self.refuse(name, f"a list of {length} positive numbers")
-        return values
+        if zero:
+            return float(self._get(name, default, "a number that is not negative", _is_positive_or_zero))
+        return float(self._get(name, default, "a positive number", _is_positive))
 
     def negative(self, name: str) -> float:
-        value = self._get(name, None)
-        if not (type(value) in (int, float) and _is_positive(-value)):
-            raise self.refuse(name, "a negative number")
-        return float(value)
+        return float(self._get(name, None, "a negative number", lambda x: type(x) in _NUMBERS and _is_positive(-x)))
+
+    def flag(self, name: str, default: bool) -> bool:
+        return bool(self._get(name, default, "true or false", lambda value: isinstance(value, bool)))
+
+    def text(self, name: str, default: str | None = None) -> str:
+        return str(self._get(name, default, "text", lambda value: isinstance(value, str)))
+
+    def choice(self, name: str, choices: Collection[str], default: str | None = None) -> str:
+        needed = f"one of {', '.join(sorted(choices))}"
+        return str(self._get(name, default, needed, lambda value: isinstance(value, str) and value in choices))
+
+    def numbers(self, name: str, length: int) -> list[float]:
+        return self._list(name, f"a list of {length} positive numbers", _is_positive, length)
+
+    def choices(self, name: str, choices: Sequence[str], length: int) -> list[str]:
+        return self._list(name, f"a list of {length}, each one of {', '.join(choices)}", choices.__contains__, length)
+
+    def indices(self, name: str) -> list[int]:
+        return self._list(name, "a list of whole numbers", lambda value: type(value) is int) if name in self else []
 
     def per_layer(self, name: str, length: int) -> list[float]:
         """Read a number for each layer, where a missing one is 0. A list may go on for layers that are skipped."""
-        values = self._get(name, [0] * length)
-        if not (
-            isinstance(values, list)
-            and len(values) >= length
-            and all(value in (0, None) or _is_positive(value) for value in values)
-        ):
-            raise self.refuse(name, f"a list of {length} numbers, none negative")
+        needed = f"a list of {length} numbers, none negative"
+        values = self._list(name, needed, lambda x: _is_positive_or_zero(x or 0)) if name in self else [0] * length
+        if len(values) < length:
+            raise self.refuse(name, needed)
         return [float(value or 0) for value in values[:length]]
 
-    def indices(self, name: str) -> list[int]:
-        values = self._get(name, [])
-        if not (isinstance(values, list) and all(type(value) is int for value in values)):
-            raise self.refuse(name, "a list of whole numbers")
-        return values
-
-    def choices(self, name: str, choices: Sequence[str], length: int) -> list[str]:
-        values = self._get(name, None)
-        if not (isinstance(values, list) and len(values) == length and all(value in choices for value in values)):
-            raise self.refuse(name, f"a list of {length}, each one of {', '.join(choices)}")
-        return values
-
-    def flag(self, name: str, default: bool) -> bool:
-        value = self._get(name, default)
-        if not isinstance(value, bool):
-            raise self.refuse(name, "true or false")
-        return value
-
-    def text(self, name: str, default: str | None = None) -> str:
-        value = self._get(name, default)
-        if not isinstance(value, str):
-            raise self.refuse(name, "text")
-        return value
-
-    def choice(self, name: str, choices: Collection[str], default: str | None = None) -> str:
-        value = self._get(name, default)
-        if not isinstance(value, str) or value not in choices:
-            raise self.refuse(name, f"one of {', '.join(sorted(choices))}")
-        return value
-
     def section(self, name: str) -> "ConfigFields":
-        value = self._get(name, {})
-        if not isinstance(value, Mapping):
-            raise self.refuse(name, "an object")
-        return ConfigFields(value, f"{self._path}{name}.")
+        values = self._get(name, {}, "an object", lambda value: isinstance(value, Mapping))
+        return ConfigFields(values, f"{self._path}{name}.")
 
     def refuse(self, name: str, needed: str) -> Exception:
         found = repr(self.values[name])[:80] if name in self else "missing"
@@ -115,9 +89,22 @@ class ConfigFields:
             "Correct it, or choose another model."
         )
 
-    def _get(self, name: str, default: Any) -> Any:
-        return self.values[name] if name in self else default
+    def _get(self, name: str, default: Any, needed: str, valid: Callable[[Any], bool]) -> Any:
+        value = self.values[name] if name in self else default
+        if not valid(value):
+            raise self.refuse(name, needed)
+        return value
+
+    def _list(self, name: str, needed: str, valid: Callable[[Any], bool], length: int | None = None) -> list[Any]:
+        values = self._get(name, None, needed, lambda value: isinstance(value, list) and all(map(valid, value)))
+        if length not in (None, len(values)):
+            raise self.refuse(name, needed)
+        return list(values)
 
 
 def _is_positive(value: Any) -> bool:
-    return type(value) in (int, float) and 0 < value < 1e38
+    return type(value) in _NUMBERS and 0 < value < 1e38
+
+
+def _is_positive_or_zero(value: Any) -> bool:
+    return isinstance(value, _NUMBERS) and 0 <= value < 1e38

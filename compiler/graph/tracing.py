@@ -9,8 +9,8 @@ from tvm import relax, tirx
 from precast.compiler.kernels.gpu.logits import summary_size
 from precast.compiler.kernels.layouts import PAGE_TOKENS, PageLayout, state_bytes
 from precast.models import ops
-from precast.models.layers import Decoder, Layer
 from precast.models.layers.caches import Group, PagedPool, Pages, State, StatePool, Step
+from precast.models.layers.decoder import Decoder, Layer
 from precast.models.ops import Tensor, tensor_type
 from precast.models.rope import Rope
 from precast.runtime.bundle.manifest import CacheGroup, KVType, Limits

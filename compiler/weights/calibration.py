@@ -18,8 +18,8 @@ from precast.compiler.codegen.jit import load_traced
 from precast.compiler.graph.passes.graph import Graph, graph_pass, graphs
 from precast.compiler.graph.tracing import cache_groups, limits, trace_block, trace_embedding
 from precast.compiler.weights.quantization.encode import Bytes, Floats
-from precast.compiler.weights.views import encode_weight, plan_weight
-from precast.models.layers import Decoder
+from precast.compiler.weights.tensors import encode_tensor, plan_tensor
+from precast.models.layers.decoder import Decoder
 from precast.models.ops import Weight
 from precast.runtime.bundle.manifest import Tensor
 from precast.runtime.chat.tokenizer import Tokenizer
@@ -99,7 +99,7 @@ class _Runner:
 
     def prepare(self, module: Any) -> Callable[..., Any]:
         ((name, graph),) = graphs(module).items()
-        tensors = [plan_weight(weight, self.checkpoint, "none") for weight in graph.weights()]
+        tensors = [plan_tensor(weight, self.checkpoint, "none") for weight in graph.weights()]
         structure = graph.structure(), *((tensor.shape, tensor.format) for tensor in tensors)
         if structure not in self._compiled:
             self._compiled[structure] = load_traced(graph_pass(return_matrix_inputs)(module), tensors).function(name)
@@ -109,7 +109,7 @@ class _Runner:
     def pack(self, weight: Weight, tensor: Tensor) -> Bytes:
         """Fill one array in place: a layer's experts can be gigabytes."""
         packed, filled = np.empty(tensor.size, np.uint8), 0
-        for piece in encode_weight(weight, self.checkpoint, tensor):
+        for piece in encode_tensor(weight, self.checkpoint, tensor):
             packed[filled : filled + piece.size] = piece
             filled += piece.size
         return packed

@@ -8,8 +8,8 @@ from precast.compiler.graph.passes.graph import graphs
 from precast.compiler.graph.tracing import trace_head, trace_step
 from precast.compiler.weights.calibration import measure_importance
 from precast.compiler.weights.quantization.encode import Bytes, Floats
-from precast.compiler.weights.views import encode_weight, plan_weight
-from precast.models.layers import Decoder
+from precast.compiler.weights.tensors import encode_tensor, plan_tensor
+from precast.models.layers.decoder import Decoder
 from precast.models.ops import Weight
 from precast.runtime.bundle.manifest import Quantization, Tensor
 
@@ -21,7 +21,7 @@ def model_weights(model: Decoder) -> list[Weight]:
 
 
 def plan_tensors(model: Decoder, checkpoint: Checkpoint, quant: Quantization) -> tuple[Tensor, ...]:
-    return tuple(plan_weight(weight, checkpoint, quant) for weight in model_weights(model))
+    return tuple(plan_tensor(weight, checkpoint, quant) for weight in model_weights(model))
 
 
 def encode_tensors(
@@ -33,4 +33,4 @@ def encode_tensors(
     for weight, tensor in zip(model_weights(model), tensors, strict=True):
         while measurements and tensor.format == Q4 and tensor.name not in measured:
             measured.update([next(measurements)])
-        yield from encode_weight(weight, checkpoint, tensor, measured.pop(tensor.name, None))
+        yield from encode_tensor(weight, checkpoint, tensor, measured.pop(tensor.name, None))

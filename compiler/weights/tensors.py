@@ -1,4 +1,4 @@
-"""One tensor of a checkpoint: choosing its format, and encoding it a few rows at a time."""
+"""One weight of a model: choosing its format, and encoding it a few rows at a time."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,8 +10,9 @@ from precast.compiler.checkpoints.base import Codes, Tensors
 from precast.compiler.formats import F32, FLOAT_TYPES, Q4, Q8, ROW_MULTIPLE, packed_size, round_up
 from precast.compiler.weights.quantization.encode import LARGEST_WEIGHT, Bytes, Floats, encode_matrix, encode_vector
 from precast.compiler.weights.quantization.packing import pack
+from precast.compiler.weights.views import View, find_views
 from precast.models.ops import Weight
-from precast.runtime.bundle.manifest import Quantization, Tensor
+from precast.runtime.bundle.manifest import Quantization, Tensor, TensorFormat
 from precast.runtime.errors import CompileError
 
 PIECE_VALUES = 1 << 19
@@ -21,35 +22,44 @@ _STORED_FORMATS = {dtype: format for format, dtype in FLOAT_TYPES.items()}
 
 
 def plan_tensor(weight: Weight, checkpoint: Tensors, quant: Quantization) -> Tensor:
-    stored = checkpoint.tensors.get(weight.name)
-    remedy = "Check that config.json belongs to these weights, and that the download is complete."
-    if stored is None:
-        raise CompileError(f"{checkpoint.name} has no tensor {weight.name}, which its config calls for. {remedy}")
-    if tuple(stored.shape) != weight.shape:
+    views = find_views(weight, checkpoint)
+    formats = {_choose_format(weight, checkpoint, view, quant): view.source for view in reversed(views)}
+    if len(formats) > 1:
         raise CompileError(
-            f"In {checkpoint.name}, {weight.name} has the shape {list(stored.shape)}, "
-            f"but the config calls for {list(weight.shape)}. {remedy}"
+            f"In {checkpoint.name}, {' and '.join(sorted(formats.values()))} are stored in different types, "
+            "and a layer's experts must share one. Use --quant q8."
         )
-    own = _STORED_FORMATS.get(stored.dtype) or stored.format
-    if own is None:
+    (format,) = formats
+    return Tensor(weight.name, weight.shape, format, len(views) * packed_size(weight.shape[-2:], format))
+
+
+def _choose_format(weight: Weight, checkpoint: Tensors, view: View, quant: Quantization) -> TensorFormat:
+    if (own := _STORED_FORMATS.get(view.stored.dtype) or view.stored.format) is None:
         raise CompileError(
-            f"In {checkpoint.name}, {weight.name} is {stored.dtype}. "
+            f"In {checkpoint.name}, {view.source} is {view.stored.dtype}. "
             f"Use a checkpoint whose weights are one of {', '.join(_STORED_FORMATS)}."
         )
     if weight.role == "vector":
-        format = F32
-    elif quant == "none":
-        format = own
-    else:
-        # Four bits in the embedding and the head would double the error, to save a tenth of the size at most.
-        format = Q4 if quant == "q4" and weight.role == "matrix" else Q8
-    return Tensor(weight.name, weight.shape, format, packed_size(weight.shape[-2:], format))
+        return F32
+    # A router is small, and a rounding error in it would change which experts run.
+    if quant == "none" or weight.role == "router":
+        return own
+    # Four bits in the embedding and the head would double the error, to save a tenth of the size at most.
+    return Q4 if quant == "q4" and weight.role == "matrix" else Q8
 
 
-def encode_tensor(checkpoint: Tensors, tensor: Tensor, importance: Floats | None = None) -> Iterator[Bytes]:
-    damaged = CompileError(f"In {checkpoint.name}, {tensor.name} holds NaN or infinity. Get an undamaged copy.")
-    stored = checkpoint.tensors[tensor.name]
-    read_codes = stored.read_codes if stored.keeps_codes(tensor.format) else None
+def encode_tensor(
+    weight: Weight, checkpoint: Tensors, tensor: Tensor, importance: Floats | None = None
+) -> Iterator[Bytes]:
+    """For experts, `importance` has a row for each."""
+    for number, view in enumerate(find_views(weight, checkpoint)):
+        columns = None if importance is None else np.atleast_2d(importance)[number]
+        yield from _encode(view, tensor, columns, checkpoint.name)
+
+
+def _encode(view: View, tensor: Tensor, importance: Floats | None, origin: str) -> Iterator[Bytes]:
+    damaged = CompileError(f"In {origin}, {view.source} holds NaN or infinity. Get an undamaged copy.")
+    read_codes = view.stored.read_codes if view.stored.keeps_codes(tensor.format) else None
 
     def repack(codes: Codes) -> Bytes:
         if not all(np.isfinite(array).all() for array in codes.factors or codes.levels):
@@ -57,18 +67,18 @@ def encode_tensor(checkpoint: Tensors, tensor: Tensor, importance: Floats | None
         return pack(codes)
 
     def read(rows: slice) -> NDArray[Any]:
-        values = checkpoint.read(tensor.name, rows).astype(np.float32, copy=False)
+        values = view.read(rows).astype(np.float32, copy=False)
         largest = max(values.max(), -values.min())
         if not np.isfinite(largest):
             raise damaged
         if largest > LARGEST_WEIGHT and tensor.format.encoding == "int":
-            raise CompileError(f"{tensor.name} holds {largest:g}, which is too large to quantize. Use --quant none.")
+            raise CompileError(f"{view.source} holds {largest:g}, which is too large to quantize. Use --quant none.")
         return values
 
     if len(tensor.shape) == 1:
         yield encode_vector(read(slice(None)))
         return
-    rows, columns = tensor.shape
+    rows, columns = tensor.shape[-2:]
     piece = round_up(max(PIECE_VALUES // columns, 1), ROW_MULTIPLE)
     for first in range(0, rows, piece):
         part = slice(first, min(first + piece, rows))

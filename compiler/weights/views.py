@@ -1,134 +1,94 @@
 """A checkpoint's tensors as a model's weights: stacked matrices cut apart, experts gathered, offsets added."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from precast.compiler.checkpoints.base import StoredTensor, Tensors
-from precast.compiler.weights.quantization.encode import Bytes, Floats
-from precast.compiler.weights.tensors import encode_tensor, plan_tensor
 from precast.models.ops import Weight
-from precast.runtime.bundle.manifest import Quantization, Tensor
 from precast.runtime.errors import CompileError
 
+_REMEDY = "Check that config.json belongs to these weights, and that the download is complete."
 
-def stored_name(name: str, tensors: Mapping[str, object]) -> str:
+
+@dataclass(frozen=True)
+class View:
+    """One vector or matrix of a weight, in the checkpoint's tensor `source`."""
+
+    source: str
+    stored: StoredTensor
+    read: Callable[[slice], NDArray[Any]]
+
+
+def find_views(weight: Weight, checkpoint: Tensors) -> list[View]:
+    """Return a view for each expert or head, or else the only one."""
+    return [_view(weight, checkpoint, number) for number in range(weight.shape[0] if len(weight.shape) == 3 else 1)]
+
+
+def _stored_name(name: str, tensors: Mapping[str, object]) -> str:
     """Find a text model's tensor, which transformers moves to one of two places beside a vision tower."""
     places = (name, f"language_model.{name}", name.replace("model.", "model.language_model.", 1))
     return next((place for place in places if place in tensors), name)
 
 
-def plan_weight(weight: Weight, checkpoint: Tensors, quant: Quantization) -> Tensor:
-    # A router is small, and a rounding error in it would change which experts run.
-    quant = "none" if weight.role == "router" else quant
-    first, *others = (plan_tensor(view.weight, view, quant) for view in _views(weight, checkpoint))
-    for other in others:
-        if other.format != first.format:
-            raise CompileError(
-                f"In {checkpoint.name}, {first.name} and {other.name} are stored in different types, "
-                "and a layer's experts must share one. Use --quant q8."
-            )
-    return Tensor(weight.name, weight.shape, first.format, first.size * (1 + len(others)))
-
-
-def encode_weight(
-    weight: Weight, checkpoint: Tensors, tensor: Tensor, importance: Floats | None = None
-) -> Iterator[Bytes]:
-    """For experts, `importance` has a row for each."""
-    views = _views(weight, checkpoint)
-    for number, view in enumerate(views):
-        planned = Tensor(view.weight.name, view.weight.shape, tensor.format, tensor.size // len(views))
-        columns = None if importance is None else np.atleast_2d(importance)[number]
-        yield from encode_tensor(view, planned, columns)
-
-
-def as_stored(weights: Sequence[Weight], tensors: Sequence[Tensor], checkpoint: Tensors) -> list[Tensor]:
-    """Return the format of each of a checkpoint's own tensors, and the bytes that it takes in a bundle."""
-    stored: dict[str, Tensor] = {}
-    for weight, tensor in zip(weights, tensors, strict=True):
-        for view in (views := _views(weight, checkpoint)):
-            size = tensor.size // len(views) + (stored[view.source].size if view.source in stored else 0)
-            stored[view.source] = Tensor(view.source, checkpoint.tensors[view.source].shape, tensor.format, size)
-    return list(stored.values())
-
-
-def _views(weight: Weight, checkpoint: Tensors) -> list["_View"]:
-    """Return a view of each matrix of a weight."""
-    if len(weight.shape) < 3:
-        return [_view(checkpoint, weight, 0, 1)]
-    count = weight.shape[0]
-    parts = (replace(weight, name=weight.name.replace("*", str(at)), shape=weight.shape[1:]) for at in range(count))
-    return [_view(checkpoint, part, at, count) for at, part in enumerate(parts)]
-
-
-def _view(checkpoint: Tensors, weight: Weight, number: int, count: int) -> "_View":
-    own = stored_name(weight.name, checkpoint.tensors)
-    if own not in checkpoint.tensors and weight.part_of:
-        whole = stored_name(weight.part_of[0], checkpoint.tensors)
+def _view(weight: Weight, checkpoint: Tensors, number: int) -> View:
+    name = weight.name.replace("*", str(number)) if len(weight.shape) == 3 else weight.name
+    source = _stored_name(name, checkpoint.tensors)
+    if source not in checkpoint.tensors and weight.part_of:
+        whole = _stored_name(weight.part_of[0], checkpoint.tensors)
         # Where both are missing, an error names the one that checkpoints of this family usually have.
         if whole in checkpoint.tensors or ".experts." not in whole:
-            return _Cut(checkpoint, weight, whole, weight.part_of[1:], number, count)
-    return (_Vector if len(weight.shape) == 1 else _View)(checkpoint, weight, own)
+            return _cut(weight, checkpoint, number, whole, *weight.part_of[1:])
+    if len(weight.shape) == 1:
+        return _vector(weight, checkpoint, source)
+    return View(source, _require(checkpoint, source, weight.shape[-2:]), partial(checkpoint.read, source))
 
 
-class _View:
-    """Tensors that hold one weight, under the model's name for it."""
+def _vector(weight: Weight, checkpoint: Tensors, source: str) -> View:
+    def read(rows: slice) -> NDArray[Any]:
+        values = checkpoint.read(source).reshape(-1, weight.taps or 1).T.ravel()[rows]
+        return values.astype(np.float32) + np.float32(weight.offset) if weight.offset else values
 
-    def __init__(self, checkpoint: Tensors, weight: Weight, source: str) -> None:
-        self.name, self._checkpoint, self.weight, self.source = checkpoint.name, checkpoint, weight, source
-        self.tensors = {weight.name: self._describe(checkpoint.tensors[source])} if source in checkpoint.tensors else {}
-
-    def _describe(self, stored: StoredTensor) -> StoredTensor:
-        return stored
-
-    def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any]:
-        return self._checkpoint.read(self.source, rows)
+    shape = (weight.shape[0] // weight.taps, weight.taps) if weight.taps else weight.shape
+    return View(source, _require(checkpoint, source, shape, any_ones=True), read)
 
 
-class _Vector(_View):
-    def _describe(self, stored: StoredTensor) -> StoredTensor:
-        taps, (length,) = self.weight.taps, self.weight.shape
-        extents = [extent for extent in stored.shape if extent > 1]
-        wanted = [extent for extent in ((length // taps, taps) if taps else (length,)) if extent > 1]
-        return replace(stored, shape=self.weight.shape) if extents == wanted else stored
+def _cut(weight: Weight, checkpoint: Tensors, number: int, source: str, first: int, total: int) -> View:
+    """View the rows from `first` on, of the `total` that one tensor holds for each expert or head."""
+    count, shape = weight.shape[0] if len(weight.shape) == 3 else 1, weight.shape[-2:]
+    height, columns = shape[::-1] if weight.transposed else shape
+    stacked = source in checkpoint.tensors and len(checkpoint.tensors[source].shape) == 3
+    stored = _require(checkpoint, source, (count, total, columns) if stacked else (count * total, columns))
 
-    def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any]:
-        values = self._checkpoint.read(self.source).reshape(-1, self.weight.taps or 1).T.ravel()[rows]
-        return values.astype(np.float32) + np.float32(self.weight.offset) if self.weight.offset else values
+    def within(rows: slice, matrix: int = number) -> slice:
+        start, stop, _ = rows.indices(height)
+        return slice(matrix * total + first + start, matrix * total + first + stop)
+
+    def read(rows: slice) -> NDArray[Any]:
+        if stacked:
+            return checkpoint.read(source, slice(number, number + 1))[0, within(rows, 0)]
+        return checkpoint.read(source, within(rows))
+
+    if weight.transposed:
+        # Groups of codes run along rows, and do not survive a transposition. Only float32 holds their values.
+        decoded = StoredTensor(shape, "float32" if stored.format else stored.dtype)
+        return View(source, decoded, lambda rows: np.ascontiguousarray(read(slice(None)).T[rows]))
+    codes = stored.read_codes
+    return View(source, replace(stored, read_codes=codes and (lambda rows: codes(within(rows)))), read)
 
 
-class _Cut(_View):
-    """Some rows of matrix `number` of the `count` that one tensor holds."""
-
-    def __init__(
-        self, checkpoint: Tensors, weight: Weight, source: str, place: tuple[int, ...], number: int, count: int
-    ) -> None:
-        self._rows, columns = weight.shape[::-1] if weight.transposed else weight.shape
-        (first, total), stored = place, checkpoint.tensors.get(source)
-        stacked = stored is not None and len(stored.shape) == 3
-        shape = (count, total, columns) if stacked else (count * total, columns)
-        plan_tensor(Weight(source, shape, weight.role), checkpoint, "none")
-        self._layer = slice(number, number + 1) if stacked else None
-        self._first, self._first_in_stack = first if stacked else number * total + first, number * total + first
-        super().__init__(checkpoint, weight, source)
-
-    def _describe(self, stored: StoredTensor) -> StoredTensor:
-        if self.weight.transposed and stored.format:
-            # Groups of codes run along rows, and do not survive a transposition. Only float32 holds their values.
-            return StoredTensor(self.weight.shape, "float32")
-        codes = stored.read_codes
-        cut = codes and (lambda rows: codes(self._within(rows, self._first_in_stack)))
-        return replace(stored, shape=self.weight.shape, read_codes=cut)
-
-    def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any]:
-        wanted = self._within(slice(None) if self.weight.transposed else rows, self._first)
-        read = self._checkpoint.read
-        values: NDArray[Any] = read(self.source, self._layer)[0, wanted] if self._layer else read(self.source, wanted)
-        return np.ascontiguousarray(values.T[rows]) if self.weight.transposed else values
-
-    def _within(self, rows: slice, first: int) -> slice:
-        start, stop, _ = rows.indices(self._rows)
-        return slice(first + start, first + stop)
+def _require(checkpoint: Tensors, name: str, shape: tuple[int, ...], any_ones: bool = False) -> StoredTensor:
+    """With `any_ones`, dimensions of 1 do not count."""
+    if (stored := checkpoint.tensors.get(name)) is None:
+        raise CompileError(f"{checkpoint.name} has no tensor {name}, which its config calls for. {_REMEDY}")
+    found, wanted = ([extent for extent in each if extent != 1 or not any_ones] for each in (stored.shape, shape))
+    if found != wanted:
+        raise CompileError(
+            f"In {checkpoint.name}, {name} has the shape {list(stored.shape)}, "
+            f"but the config calls for {list(shape)}. {_REMEDY}"
+        )
+    return stored

@@ -10,7 +10,7 @@ from typing import Any
 
 from precast.models.config import ConfigError, ConfigFields
 from precast.models.gguf import GGUFForm
-from precast.models.layers import Decoder
+from precast.models.layers.decoder import Decoder
 
 _MODULES = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
 FAMILIES = {name: family for module in _MODULES for name, family in module.FAMILIES.items()}

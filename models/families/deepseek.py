@@ -8,16 +8,11 @@ from precast.models import ops
 from precast.models.config import ConfigError, ConfigFields
 from precast.models.families.llama import Llama
 from precast.models.gguf import Config, GGUFForm
-from precast.models.layers import (
-    DecoderConfig,
-    ExpertsConfig,
-    GatedMLP,
-    LatentAttention,
-    LatentConfig,
-    Layer,
-    MixtureOfExperts,
-    Step,
-)
+from precast.models.layers.basic import DecoderConfig
+from precast.models.layers.caches import Step
+from precast.models.layers.decoder import Layer
+from precast.models.layers.latent import LatentAttention, LatentConfig
+from precast.models.layers.mlp import ExpertsConfig, GatedMLP, MixtureOfExperts
 from precast.models.ops import Tensor, Weight
 
 _SOFTMAX, _SIGMOID = 1, 2

@@ -7,7 +7,9 @@ from typing import Any, ClassVar
 from precast.models.config import LONG_CONTEXT, ConfigFields
 from precast.models.families.llama import Llama
 from precast.models.gguf import Config, GGUFForm
-from precast.models.layers import AttentionConfig, Block, DecoderConfig, Residual, RMSNorm
+from precast.models.layers.attention import AttentionConfig
+from precast.models.layers.basic import DecoderConfig, RMSNorm
+from precast.models.layers.decoder import Block, Residual
 from precast.models.rope import Rope, read_rope
 
 

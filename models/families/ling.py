@@ -8,19 +8,12 @@ from precast.models import ops
 from precast.models.config import ConfigError, ConfigFields
 from precast.models.families.deepseek import DeepseekV3, DeepseekV3GGUF, GroupedExperts
 from precast.models.gguf import Config, Vector, logarithm
-from precast.models.layers import (
-    DecoderConfig,
-    DeltaRule,
-    ExpertsConfig,
-    LatentAttention,
-    LatentConfig,
-    Layer,
-    Linear,
-    Step,
-    convolution,
-    exact_linear,
-    linear,
-)
+from precast.models.layers.basic import DecoderConfig, Linear, exact_linear, linear
+from precast.models.layers.caches import Step
+from precast.models.layers.decoder import Layer
+from precast.models.layers.delta import DeltaRule, convolution
+from precast.models.layers.latent import LatentAttention, LatentConfig
+from precast.models.layers.mlp import ExpertsConfig
 from precast.models.ops import DeltaState, Tensor
 
 _SPELLINGS = {

@@ -5,18 +5,10 @@ from typing import Any, ClassVar
 
 from precast.models.config import ConfigFields
 from precast.models.gguf import Config, GGUFForm
-from precast.models.layers import (
-    Attention,
-    AttentionConfig,
-    Block,
-    Decoder,
-    DecoderConfig,
-    ExpertsConfig,
-    GatedMLP,
-    Layer,
-    Residual,
-    RMSNorm,
-)
+from precast.models.layers.attention import Attention, AttentionConfig
+from precast.models.layers.basic import DecoderConfig, RMSNorm
+from precast.models.layers.decoder import Block, Decoder, Layer, Residual
+from precast.models.layers.mlp import ExpertsConfig, GatedMLP
 from precast.models.ops import Activation, Weight
 from precast.models.rope import Rope, read_rope, rope_parameters
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from precast.models.families.llama import Llama
-from precast.models.layers import MixtureOfExperts
+from precast.models.layers.mlp import MixtureOfExperts
 
 
 class Mistral(Llama):

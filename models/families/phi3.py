@@ -5,7 +5,9 @@ from typing import Any, ClassVar
 
 from precast.models.families.mistral import Mistral
 from precast.models.gguf import Config, GGUFForm
-from precast.models.layers import Attention, DecoderConfig, GatedMLP, Linear, stacked_linears
+from precast.models.layers.attention import Attention
+from precast.models.layers.basic import DecoderConfig, Linear, stacked_linears
+from precast.models.layers.mlp import GatedMLP
 from precast.models.rope import Rope, read_rope, rope_parameters, type_field
 
 

@@ -6,7 +6,10 @@ from typing import Any, ClassVar
 
 from precast.models.families.llama import Llama
 from precast.models.gguf import Config, GGUFForm
-from precast.models.layers import AttentionConfig, DecoderConfig, Layer, MixtureOfExperts
+from precast.models.layers.attention import AttentionConfig
+from precast.models.layers.basic import DecoderConfig
+from precast.models.layers.decoder import Layer
+from precast.models.layers.mlp import MixtureOfExperts
 
 
 class _Qwen(Llama):

@@ -8,20 +8,12 @@ from precast.models import ops
 from precast.models.config import LONG_CONTEXT, ConfigFields
 from precast.models.families.llama import Llama
 from precast.models.gguf import Config, GGUFForm, Vector, logarithm
-from precast.models.layers import (
-    Attention,
-    DecoderConfig,
-    DeltaRule,
-    ExpertsConfig,
-    GatedMLP,
-    Layer,
-    Linear,
-    MixtureOfExperts,
-    Step,
-    convolution,
-    exact_linear,
-    linear,
-)
+from precast.models.layers.attention import Attention
+from precast.models.layers.basic import DecoderConfig, Linear, exact_linear, linear
+from precast.models.layers.caches import Step
+from precast.models.layers.decoder import Layer
+from precast.models.layers.delta import DeltaRule, convolution
+from precast.models.layers.mlp import ExpertsConfig, GatedMLP, MixtureOfExperts
 from precast.models.ops import Columns, DeltaState, Tensor
 from precast.models.rope import Rope, read_rope, rope_parameters
 

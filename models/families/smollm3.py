@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from precast.models.families.llama import Llama, LlamaGGUF
 from precast.models.gguf import Config
-from precast.models.layers import AttentionConfig
+from precast.models.layers.attention import AttentionConfig
 
 
 class SmolLM3(Llama):

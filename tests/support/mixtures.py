@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from precast.compiler.weights.quantization.decode import decode_matrix
 from precast.compiler.weights.quantization.encode import encode_matrix
+from support.decoding import decode_matrix
 
 COUNT, CHOSEN, WIDTH, INNER = 19, 3, 75, 43
 SLOT = {WIDTH: 96, INNER: 64}

@@ -38,9 +38,7 @@ class Metadata(ConfigFields):
         return list(map(float, self.array(name, max(length, len(values)))[:length]))
 
     def texts(self, name: str) -> list[str]:
-        if not isinstance(value := self.values.get(name), list):
-            raise self.refuse(name, "a list of texts")
-        return value
+        return self._list(name, "a list of texts", lambda value: isinstance(value, str))
 
     def array(self, name: str, length: int, default: float | None = None) -> list[Any]:
         value = self.values.get(name, None if default is None else np.full(length, default))

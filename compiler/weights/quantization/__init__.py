@@ -1,1 +1,1 @@
-"""Weight formats: their layout, their encoders, and a NumPy decoder that tests use as the oracle."""
+"""Rounding weights to codes and scales, and packing those into the layouts of `compiler/formats.py`."""

@@ -8,11 +8,11 @@ from precast.compiler.checkpoints import open_checkpoint
 from precast.compiler.formats import Q4, Packing
 from precast.compiler.weights.calibration import MAX_TOKENS, calibration_tokens, measure_importance
 from precast.compiler.weights.planning import encode_tensors, plan_tensors
-from precast.compiler.weights.quantization.decode import decode_matrix
 from precast.models.families import define
 from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.errors import CompileError
 from support.checkpoints import tiny_tokenizer
+from support.decoding import decode_matrix
 from support.reference import TINY_FAMILIES
 
 TOKENIZER = json.dumps(tiny_tokenizer(331))

@@ -8,10 +8,10 @@ from precast.compiler.checkpoints.gguf import blocks as ggml
 from precast.compiler.formats import Packing
 from precast.compiler.kernels.cpu import activations, embedding, rows
 from precast.compiler.kernels.cpu.linear import linear
-from precast.compiler.weights.quantization.decode import decode_matrix
 from precast.compiler.weights.quantization.encode import encode_matrix
 from precast.compiler.weights.quantization.packing import pack
 from precast.models.ops import Linear
+from support.decoding import decode_matrix
 from support.kernels import Kernel, decode_activations, floats
 
 ROWS, COLUMNS = 37, 512

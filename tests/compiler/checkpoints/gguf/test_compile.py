@@ -10,7 +10,6 @@ from precast.compiler import compile
 from precast.compiler.cache import cached_bundle
 from precast.compiler.progress import Progress
 from precast.compiler.sources import open_source
-from precast.models.families import define
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.chat.tokenizer import Tokenizer
 from support.bundles import score
@@ -99,7 +98,7 @@ def test_split_ling_of_i_quants_is_converted_and_matches_its_decoded_weights(tmp
 
 def plan(path, quant, capsys):
     source = open_source(path, quant, None, "none", Progress(shown=True))
-    tensors = source.plan(define(source.config))
+    tensors = source.plan()
     bits = {tensor.format.bits for tensor in tensors if len(tensor.shape) == 2}
     return source.quantization, bits, capsys.readouterr().err, sum(tensor.size for tensor in tensors)
 

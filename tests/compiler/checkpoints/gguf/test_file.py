@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 from precast.compiler.checkpoints import open_checkpoint
 from precast.compiler.formats import Packing
-from precast.compiler.weights.quantization.decode import decode_matrix
 from precast.compiler.weights.quantization.packing import pack
 from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.errors import CompileError
 from support.conversions import CONVERTED as FIXTURES
+from support.decoding import decode_matrix
 from support.gguf_files import CONVERTED, EXACT, Type, decoded_weights, llama, random_tensor, refusal, write_gguf
 
 SEEDED = settings(max_examples=400, derandomize=True, deadline=None, database=None)

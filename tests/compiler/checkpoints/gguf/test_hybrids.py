@@ -12,7 +12,7 @@ from precast.compiler.checkpoints import open_checkpoint
 from precast.compiler.checkpoints.gguf.blocks import EXACT_FORMATS
 from precast.compiler.formats import F32
 from precast.compiler.weights.planning import model_weights, plan_tensors
-from precast.compiler.weights.views import encode_weight, plan_weight
+from precast.compiler.weights.tensors import encode_tensor, plan_tensor
 from precast.models.families import define
 from precast.models.families.qwen3_5 import TILED_HEADS
 from precast.runtime.errors import CompileError
@@ -165,7 +165,7 @@ def test_decay_that_underflowed_is_kept_and_one_of_the_wrong_sign_is_refused(pat
         rates = {"blk.0.ssm_a": (np.full(6, rate, np.float32), Type.F32)}
         checkpoint = open_checkpoint(write_gguf(path, keys, tensors | rates))
         weight = next(weight for weight in model_weights(define(checkpoint.config)) if "A_log" in weight.name)
-        (data,) = encode_weight(weight, checkpoint, plan_weight(weight, checkpoint, "none"))
+        (data,) = encode_tensor(weight, checkpoint, plan_tensor(weight, checkpoint, "none"))
         return data.view(np.float32)[:6]
 
     assert (np.exp(encoded(-0.0)) < 1e-37).all()

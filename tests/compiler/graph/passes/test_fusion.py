@@ -9,7 +9,7 @@ from precast.compiler.graph.passes.graph import graphs
 from precast.compiler.graph.passes.pipeline import passes
 from precast.compiler.graph.tracing import cache_groups, trace_step
 from precast.compiler.kernels.cpu.backend import cpu_backend
-from precast.compiler.weights.planning import plan_tensors
+from precast.compiler.weights.planning import model_weights, plan_tensors
 from precast.compiler.weights.tensors import encode_tensor
 from precast.models.families import define
 
@@ -40,7 +40,8 @@ def test_a_layer_is_left_with_four_matmuls_and_the_last_with_only_the_output_row
 def test_fusing_changes_no_bit(traced):
     checkpoint, module, tensors = traced
     page_bytes = cache_groups(define(checkpoint.config), "f16")[0].page_bytes
-    weights = [np.concatenate(list(encode_tensor(checkpoint, tensor))) for tensor in tensors]
+    planned = zip(model_weights(define(checkpoint.config)), tensors, strict=True)
+    weights = [np.concatenate(list(encode_tensor(weight, checkpoint, tensor))) for weight, tensor in planned]
 
     def run(skipped):
         lowered = module

@@ -4,9 +4,9 @@ import pytest
 from precast.compiler.formats import BF16, F16, F32, Q4, Q8, Packing
 from precast.compiler.kernels.cpu import activations, rows
 from precast.compiler.kernels.cpu.linear import linear
-from precast.compiler.weights.quantization.decode import decode_matrix
 from precast.compiler.weights.quantization.encode import encode_matrix, encode_vector
 from precast.models.ops import Linear
+from support.decoding import decode_matrix
 from support.formulas import epilogue
 from support.kernels import Kernel, decode_activations, floats
 

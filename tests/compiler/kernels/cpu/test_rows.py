@@ -4,9 +4,9 @@ import pytest
 from precast.compiler.codegen.jit import load_kernels
 from precast.compiler.formats import BF16, F16, F32, Q4, Q8, Packing
 from precast.compiler.kernels.cpu import activations, embedding, rows
-from precast.compiler.weights.quantization.decode import decode_matrix
 from precast.compiler.weights.quantization.encode import encode_matrix, encode_vector
 from support import formulas, recurrence
+from support.decoding import decode_matrix
 from support.kernels import Kernel, decode_activations, floats
 
 RANDOM = np.random.default_rng(0).standard_normal((2, 37, 113), np.float32)

@@ -6,10 +6,10 @@ import pytest
 from precast.compiler.formats import BITS, FLOAT_TYPES, Q4, Q8, Packing
 from precast.compiler.kernels.gpu import activations, embedding, rows
 from precast.compiler.kernels.gpu.linear import SHAPES, linear
-from precast.compiler.weights.quantization.decode import decode_matrix
 from precast.compiler.weights.quantization.encode import encode_matrix, encode_vector
 from precast.compiler.weights.quantization.packing import Codes, pack
 from precast.models.ops import Linear
+from support.decoding import decode_matrix
 from support.formulas import epilogue
 from support.gpu import unset
 

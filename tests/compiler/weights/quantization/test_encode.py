@@ -4,8 +4,8 @@ import pytest
 
 from precast.compiler.formats import BF16, F16, F32, Q4, Q8, Packing
 from precast.compiler.kernels.cpu.q4_search import q4_search
-from precast.compiler.weights.quantization.decode import decode_matrix
 from precast.compiler.weights.quantization.encode import encode_matrix
+from support.decoding import decode_matrix
 from support.kernels import Kernel
 
 VALUES = np.random.default_rng(0).standard_normal((77, 205), np.float32)

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from precast.compiler.formats import Packing
-from precast.compiler.weights.quantization.decode import decode_matrix
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.device.gpu.logits import DeviceLogits
@@ -15,6 +14,7 @@ from precast.runtime.engine.loading import load
 from precast.runtime.request import Sampling
 from precast.runtime.settings import EngineSettings
 from support import emulator
+from support.decoding import decode_matrix
 from support.fake_model import bits, request_for, run_together, tokens_from
 
 VOCABULARY = 301
