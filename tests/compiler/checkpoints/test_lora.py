@@ -35,14 +35,14 @@ def mean_error(bundle, name):
 def test_flag_gives_the_logprobs_of_peft(tiny_checkpoint, tmp_path):
     base, settings = TINY_ADAPTERS["tiny-lora"]
     adapter = write_tiny_adapter(tmp_path / "mon adaptateur", base, **settings)
-    assert mean_error(resolve_model(str(tiny_checkpoint(**base)), "none", lora=str(adapter)), "tiny-lora") < 0.01
+    assert mean_error(resolve_model(str(tiny_checkpoint(**base)), "none", lora=str(adapter)), "tiny-lora") < 0.0036
 
 
 def test_dora_on_stacked_matrices_gives_the_logprobs_of_peft(tiny_checkpoint, tmp_path):
     base, settings = TINY_ADAPTERS["tiny-dora"]
     adapter = write_tiny_adapter(tmp_path / "adapter", base, **settings)
     assert (
-        mean_error(compile(tiny_checkpoint(**base), tmp_path / "out", quant="none", lora=adapter), "tiny-dora") < 0.01
+        mean_error(compile(tiny_checkpoint(**base), tmp_path / "out", quant="none", lora=adapter), "tiny-dora") < 0.0018
     )
 
 
