@@ -1,7 +1,9 @@
 """Building a library whose kernels run on a GPU.
 
 Where there is no driver, TVM embeds CUDA source in place of machine code and says nothing. So it is always asked
-for source, which is then compiled here and swapped into the modules that it packs into the library.
+for source, which is then compiled here and swapped into the modules that it packs into the library. Its hook for
+this, `tvm_callback_cuda_compile`, is called only by `libtvm_runtime_cuda`, which cannot load without `libcuda.so.1`,
+and `tvm_callback_cuda_postproc` can only turn source into other source.
 """
 
 import io

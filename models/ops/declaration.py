@@ -84,9 +84,9 @@ class Load(Op, frozen=True):
 
 def read_op(value: Any) -> Op | None:
     """Return the op that a Relax expression calls, if it is one of ours."""
-    if not (isinstance(value, relax.Call) and isinstance(value.op, relax.ExternFunc)):
-        return None
-    return msgspec.convert(_plain(dict(value.attrs.items())), DECLARED[value.op.global_symbol.removeprefix(_PREFIX)])
+    if isinstance(value, relax.Call) and (name := getattr(value.op, "global_symbol", "")).startswith(_PREFIX):
+        return msgspec.convert(_plain(dict(value.attrs.items())), DECLARED[name.removeprefix(_PREFIX)])
+    return None
 
 
 def _plain(value: Any) -> Any:

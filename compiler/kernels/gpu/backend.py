@@ -15,8 +15,9 @@ from precast.compiler.kernels.gpu import (
     rope,
     routers,
     rows,
+    states,
 )
 
-_MODULES = (attention, bandwidth, delta, embedding, experts, latent, linear, logits, pages, rope, routers, rows)
+_MODULES = (attention, bandwidth, delta, embedding, experts, latent, linear, logits, pages, rope, routers, rows, states)
 
 GPU_BACKEND = Backend(_MODULES, lambda _, width: activations.row_bytes(width), on_gpu=True)

@@ -1,15 +1,10 @@
-"""The short convolution and the gated delta rule, on the slots of `StateLayout`.
-
-A block takes one sequence, and reads its part of a slot before it writes any of it, so a state may be updated in place.
-Every token goes through the same float32 operations wherever a chunk ends. Slot 0 is neither read nor written.
+"""The gated delta rule, on the slots of `states.py`.
 
 Each column of a head's matrix evolves alone. A warp keeps four of them in registers for the whole step: the lane
 4 * phase + column has the phase's eighth of the rows. In a slot, a matrix is [four columns][row of the eighth][lane].
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Sequence
 from itertools import accumulate
 
 from tvm import tirx
@@ -17,15 +12,13 @@ from tvm import tirx
 from precast.compiler.formats import round_up
 from precast.compiler.kernels.builder import Expr, PrimFunc, size
 from precast.compiler.kernels.gpu.builder import SHARED_BYTES, Array, Builder, Pointer, Thread
-from precast.compiler.kernels.gpu.functions import sigmoid, silu, softplus
+from precast.compiler.kernels.gpu.functions import sigmoid, softplus
 from precast.compiler.kernels.gpu.primitives import (
     WARP,
     divide,
     equal,
     exp,
     fma,
-    integer,
-    pick,
     pieces,
     quotient,
     real,
@@ -33,90 +26,14 @@ from precast.compiler.kernels.gpu.primitives import (
     select,
     smaller,
     square_root,
-    wide,
 )
+from precast.compiler.kernels.gpu.states import Slots
 from precast.compiler.kernels.layouts import StateLayout
 
 _PHASES, _WARP_COLUMNS = 8, 4
 _ACROSS_PHASES = (4, 8, 16)
 _TILE_TOKENS = 16
 """Prepared at once, by the warps side by side, ahead of the steps that must follow one another."""
-
-
-@dataclass(frozen=True)
-class _Sequence:
-    first_token: Expr
-    count: Expr
-    resumes: Expr
-    saves: Expr
-    old: Pointer
-    new: Pointer
-    """The layer's part of each slot."""
-
-
-class _Slots:
-    """The next parameters of a kernel, as those of `ops.StateSlots` and the layer."""
-
-    def __init__(self, builder: Builder, layout: StateLayout) -> None:
-        self.builder, self.layout, self.sequences = builder, layout, size("sequences")
-        self.pool = builder.tensor("states", (size("slots"), layout.slot_bytes), "uint8")
-        self.starts = builder.tensor("query_starts", (size("starts"),), "int32")
-        self.numbers = [builder.tensor(name, (self.sequences,), "int32") for name in ("state_in", "state_out")]
-        self.layer = builder.scalar("layer")
-
-    @contextmanager
-    def open(self, sequence: Expr) -> Iterator[_Sequence]:
-        """Skip a sequence that only pads the step."""
-        builder, layout = self.builder, self.layout
-        first = builder.let(self.starts.integer(sequence))
-        count = builder.let(self.starts.integer(sequence + 1) - first)
-        source, destination = (builder.let(numbers.integer(sequence)) for numbers in self.numbers)
-        layer = self.pool + wide(self.layer) * layout.layer_bytes
-        old, new = ((layer + wide(slot) * layout.slot_bytes).pin() for slot in (source, destination))
-        with builder.when(tirx.any(count > 0, destination > 0)):
-            yield _Sequence(first, count, source > 0, destination > 0, old, new)
-
-
-def convolve(layout: StateLayout, widths: Sequence[int]) -> PrimFunc:
-    """A lane takes a channel, and the warps take the tokens in turn. `widths` are those of the parts."""
-    builder, tokens, kept = Builder(), size("tokens"), layout.taps - 1
-    inputs, taps = [], []
-    for part_width in widths:
-        inputs.append(builder.tensor("inputs", (tokens, part_width), "float32"))
-        taps.append(builder.vector("taps", layout.taps * part_width))
-    slots = _Slots(builder, layout)
-    outputs = builder.tensor("outputs", (tokens, layout.channels), "float32")
-    *firsts, _ = accumulate(widths, initial=0)
-    grid = slots.sequences, -(-layout.channels // WARP)
-    with builder.launch(*grid, warps=4) as thread, slots.open(thread.x) as sequence:
-        inside = thread.y * WARP + thread.lane < layout.channels
-        channel = builder.let(smaller(thread.y * WARP + thread.lane, layout.channels - 1))
-        part = builder.let(sum((integer(channel >= first) for first in firsts[1:]), integer(0)))
-        width, column = builder.let(pick(part, widths)), builder.let(channel - pick(part, firsts))
-        weights = [builder.let(builder.choose(part, taps).real(tap * width + column)) for tap in range(layout.taps)]
-
-        def history(slot: Pointer, age: Expr) -> Pointer:
-            return slot.at(4 * (age * layout.padded_channels + channel))
-
-        def read(token: Expr) -> Expr:
-            """Tokens before the sequence's first are in its history."""
-            value = builder.register(real(0))
-            with builder.when(token >= 0):
-                value.value = builder.choose(part, inputs).real((sequence.first_token + token) * width + column)
-            with builder.when(tirx.all(token < 0, sequence.resumes)):
-                value.value = history(sequence.old, token + kept).real()
-            return value.value
-
-        with builder.when(inside), builder.loop(pieces(sequence.count - thread.warp, thread.warps)) as turn:
-            token, total = builder.let(turn * thread.warps + thread.warp), real(0)
-            for tap, weight in enumerate(weights):
-                total = builder.let(fma(weight, read(token + (tap - kept)), total))
-            (outputs + 4 * ((sequence.first_token + token) * layout.channels + channel)).store(silu(builder, total))
-        builder.barrier()
-        # Oldest first, so that in place a value has moved before it is overwritten.
-        with builder.when(tirx.all(sequence.saves, inside, equal(thread.warp, 0))), builder.loop(kept) as age:
-            history(sequence.new, age).store(read(sequence.count - kept + age))
-    return builder.finish()
 
 
 def delta_rule(layout: StateLayout, decays: int, floor: float | None, tiled: bool) -> PrimFunc:
@@ -135,7 +52,7 @@ class _DeltaRule:
         self.strengths = builder.tensor("strengths", (tokens, heads), "float32")
         self.decays = builder.tensor("decays", (tokens, decays), "float32")
         self.log_rates, self.decay_bias = builder.vector("log_rates", heads), builder.vector("decay_bias", decays)
-        self.slots = _Slots(builder, layout)
+        self.slots = Slots(builder, layout)
         self.outputs = builder.tensor("outputs", (tokens, heads * layout.value_size), "float32")
 
         self.rows = round_up(layout.key_size, _PHASES)

@@ -2,16 +2,23 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from tvm import relax, tirx
 
 from precast.compiler.checkpoints import open_checkpoint
-from precast.compiler.codegen.jit import host_variant, load_module
-from precast.compiler.graph.passes.graph import graphs
+from precast.compiler.codegen.jit import host_variant, load_module, load_traced
+from precast.compiler.formats import F32
+from precast.compiler.graph.passes.fusion import fuse_epilogues
+from precast.compiler.graph.passes.graph import graph_pass, graphs
 from precast.compiler.graph.passes.pipeline import passes
 from precast.compiler.graph.tracing import cache_groups, trace_step
 from precast.compiler.kernels.cpu.backend import cpu_backend
 from precast.compiler.weights.planning import model_weights, plan_tensors
+from precast.compiler.weights.quantization.encode import encode_matrix, encode_vector
 from precast.compiler.weights.tensors import encode_tensor
+from precast.models import ops
 from precast.models.families import define
+from precast.models.ops import formulas
+from precast.runtime.bundle.manifest import Tensor
 
 BACKEND = cpu_backend(host_variant().instructions)
 OPTIONAL = {"select_rows_early", "fuse_norm_and_quantize", "fuse_epilogues", "merge_projections"}
@@ -55,3 +62,26 @@ def test_fusing_changes_no_bit(traced):
     assert fused.shape == (2, 72)
     assert fused.std() > 0.1
     assert fused.tobytes() == plain.tobytes()
+
+
+def test_a_new_formula_becomes_the_epilogue_of_its_matmul():
+    generator = np.random.default_rng(0)
+    x, rest, matrix, scales = (
+        generator.standard_normal(shape, np.float32) for shape in [(5, 40), (5, 37), (37, 40), 37]
+    )
+    weights = [encode_matrix(matrix, F32), encode_vector(scales)]
+    tensors = [
+        Tensor(name="matrix", shape=(37, 40), format=F32, size=weights[0].size),
+        Tensor(name="scales", shape=(37,), format=F32, size=weights[1].size),
+    ]
+    builder, tokens = relax.BlockBuilder(), tirx.Var("tokens", "int64")
+    inputs = [relax.Var("rows", ops.tensor_type((tokens, width))) for width in (40, 37)]
+    with builder.function("capped", inputs):
+        product = ops.linear(inputs[0], ops.Weight("matrix", (37, 40), "matrix"))
+        operands = ops.Weight("scales", (37,), "vector"), product, inputs[1]
+        builder.emit_func_output(ops.elementwise(lambda w, y, z: w * formulas.tanh(y / 9) - z, *operands))
+
+    fused = graph_pass(fuse_epilogues, {"matrix": F32})(builder.get())
+    assert [node.op.name for node in graphs(fused)["capped"].nodes] == ["load", "load", "linear"]
+    found = np.from_dlpack(load_traced(builder.get(), tensors).function("capped")(x, rest, weights))
+    np.testing.assert_allclose(found, scales * np.tanh(x.astype(float) @ matrix.T / 9) - rest, atol=3e-6)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from precast.compiler.kernels.gpu import delta
+from precast.compiler.kernels.gpu import delta, states
 from precast.compiler.kernels.layouts import StateLayout
 from precast.compiler.weights.quantization.encode import encode_vector
 from support.gpu import unset
@@ -34,7 +34,7 @@ RULES = {
 def run(gpu):
     kernels = {}
     for name, rule in RULES.items():
-        kernels[f"convolve_{name}"] = delta.convolve(rule.layout, rule.parts)
+        kernels[f"convolve_{name}"] = states.convolve(rule.layout, rule.parts)
         kernels[f"delta_{name}"] = delta.delta_rule(rule.layout, rule.decays, rule.floor, rule.tiled)
     return gpu.load(kernels)
 

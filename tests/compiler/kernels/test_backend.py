@@ -1,0 +1,28 @@
+import inspect
+
+import pytest
+
+from precast.compiler.graph.passes import pipeline  # noqa: F401  (declares the ops that passes add)
+from precast.compiler.targets import resolve_target
+from precast.models.ops import DECLARED
+from precast.runtime.errors import CompileError
+
+NO_KERNEL = {
+    "x86-64": {"summarize", "attend_splits", "merge_splits", "summarize_stretches", "merge_summaries"},
+    "metal": {"attention", "summarize", "log_softmax", "top_k", "exp", "layer_norm", "cacheless_attention"},
+}
+"""A GPU's passes replace the first two, its summaries stand for the next three, and it runs no encoder."""
+
+
+@pytest.mark.parametrize("name", NO_KERNEL)
+def test_each_op_has_a_kernel_that_asks_only_for_its_attributes(name):
+    target = resolve_target(name)
+    backend = target.backend(target.variants[0])
+    for op in DECLARED.keys() - NO_KERNEL[name] - {"load", "stock"}:
+        parameters = inspect.signature(backend.generator(op)).parameters.keys()
+        attributes = set(DECLARED[op].__struct_fields__) - {"layer"}
+        assert parameters <= attributes | {"op", "packings", "instructions"}, op
+        assert "op" in parameters or attributes <= parameters, f"the kernel of {op} ignores an attribute"
+    for op in NO_KERNEL[name]:
+        with pytest.raises(CompileError, match=f"the op {op}, which has no"):
+            backend.generator(op)
