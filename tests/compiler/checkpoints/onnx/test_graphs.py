@@ -40,7 +40,7 @@ def test_export_matches_onnxruntime_up_to_its_last_position(name, context):
 
 @pytest.mark.parametrize("name", EXPORTED)
 def test_export_leaves_no_heavy_operator_to_tvm(name, tmp_path):
-    graph = EncoderGraph(open_checkpoint(write_folder(tmp_path, name)))
+    graph = EncoderGraph(open_checkpoint(write_folder(tmp_path, name)), tokens=1000)
     patterns = Patterns(import_graph(onnx.load_model_from_string(graph.skeleton), graph.context))
     rest = [patterns.values[variable] for variable, match in patterns.cover()[0].items() if match is None]
     operators = {value.op.name.rpartition(".")[2] for value in rest if hasattr(value, "op")}
@@ -187,7 +187,7 @@ def test_model_that_cannot_work_is_refused_with_the_cause(tmp_path, model, files
     ("options", "named"),
     [
         ({"target": "cuda:sm_90"}, "no GPU kernels"),
-        ({"target": "metal"}, "--target one of native"),
+        ({"target": "metal"}, "Give a CPU as --target"),
         ({"kv_dtype": "q8"}, "Leave out --kv-dtype"),
         ({"quant": "q4", "calibration": __file__}, "Leave out --calibration"),
     ],
