@@ -1,9 +1,11 @@
 """What lowering needs from a back end, and how it finds an op's kernel."""
 
 import inspect
+import pkgutil
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from types import ModuleType
+from functools import cache
+from importlib import import_module
 
 from msgspec.structs import asdict
 
@@ -20,20 +22,31 @@ Recipe = tuple[Generator, *tuple[Hashable, ...]]
 """A kernel's generator and its arguments. Equal recipes share a kernel."""
 
 
+@cache
+def _generators(package: str) -> dict[str, Generator]:
+    return {
+        name: function
+        for file in pkgutil.iter_modules(import_module(package).__path__, f"{package}.")
+        for name, function in inspect.getmembers(import_module(file.name), inspect.isfunction)
+        if function.__annotations__.get("return") is PrimFunc
+    }
+
+
 @dataclass(frozen=True)
 class Backend:
-    modules: tuple[ModuleType, ...]
-    """Those that define its generators, each under the name of its op."""
+    package: str
+    """Its generators are the functions in this package's modules that return a `PrimFunc`, each named for its op."""
     operand_bytes: Callable[[TensorFormat, int], int | None]
     """The size of a row of activations, by its width, as a matrix of a format takes it, or None for plain float32."""
     instructions: Hashable = None
     on_gpu: bool = False
 
     def generator(self, name: str) -> Generator:
-        for module in self.modules:
-            if inspect.isfunction(found := getattr(module, name, None)) and found.__module__ == module.__name__:
-                return found
-        raise CompileError(f"This model needs the op {name}, which has no {'GPU' if self.on_gpu else 'CPU'} kernel.")
+        if name not in _generators(self.package):
+            raise CompileError(
+                f"This model needs the op {name}, which has no {'GPU' if self.on_gpu else 'CPU'} kernel."
+            )
+        return _generators(self.package)[name]
 
     def recipe(self, op: Op, packings: tuple[Packing, ...]) -> Recipe:
         """A generator's parameters name what it takes: any of the op's attributes, or the whole `op`, the `packings`

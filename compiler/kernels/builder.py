@@ -20,7 +20,7 @@ from precast.models.ops import Operand
 Expr: TypeAlias = Any
 """A TIR expression, or a Python number where that is allowed. Indices are int64."""
 
-PrimFunc: TypeAlias = Any
+PrimFunc: TypeAlias = tirx.PrimFunc
 
 
 def index(value: Expr) -> Expr:

@@ -1,23 +1,6 @@
 """The back end for CUDA and Metal."""
 
 from precast.compiler.kernels.backend import Backend
-from precast.compiler.kernels.gpu import (
-    activations,
-    attention,
-    bandwidth,
-    delta,
-    embedding,
-    experts,
-    latent,
-    linear,
-    logits,
-    pages,
-    rope,
-    routers,
-    rows,
-    states,
-)
+from precast.compiler.kernels.gpu.activations import row_bytes
 
-_MODULES = (attention, bandwidth, delta, embedding, experts, latent, linear, logits, pages, rope, routers, rows, states)
-
-GPU_BACKEND = Backend(_MODULES, lambda _, width: activations.row_bytes(width), on_gpu=True)
+GPU_BACKEND = Backend("precast.compiler.kernels.gpu", lambda _, width: row_bytes(width), on_gpu=True)
