@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 from tvm import IRModule, relax
 
@@ -20,8 +21,8 @@ from precast.compiler.checkpoints.onnx.patterns import (
     Vector,
 )
 from precast.compiler.checkpoints.onnx.sizes import Size
+from precast.compiler.formats import GROUP
 from precast.compiler.graph.passes.graph import substitute
-from precast.compiler.weights.quantization.encode import encode_vector
 from precast.models import ops
 from precast.models.ops import Tensor, Weight, formulas
 
@@ -33,7 +34,7 @@ def trace_encoder(graph: bytes, context: int) -> Any:
 
 def _packed(vector: Vector) -> Tensor:
     """A vector stays in the graph, so it is a constant of the library."""
-    return relax.const(encode_vector(vector), "uint8")
+    return relax.const(np.pad(vector, (0, -len(vector) % GROUP)).view(np.uint8), "uint8")
 
 
 class _Tracer:

@@ -61,7 +61,7 @@ class Graph:
     def __init__(self, function: Any) -> None:
         self.parameters, self.attributes = list(function.params), dict(function.attrs)
         self.nodes: list[Node[Op]] = []
-        self.results = [function.body.body]
+        result = function.body.body
         tuples: dict[Tensor, Node[Op]] = {}
         for name, value in ((each.var, each.value) for block in function.body.blocks for each in block.bindings):
             if (op := read_op(value)) is not None:
@@ -70,11 +70,12 @@ class Graph:
                     tuples[self.nodes[-1].outputs.pop()] = self.nodes[-1]
             elif isinstance(value, relax.TupleGetItem) and value.tuple_value in tuples:
                 tuples[value.tuple_value].outputs.append(name)
-            elif isinstance(value, relax.Tuple) and name.same_as(function.body.body):
-                self.results = list(value.fields)
+            elif isinstance(value, relax.Tuple) and name.same_as(result):
+                result = value
             else:
                 reads = list(relax.analysis.free_vars(value))
                 self.nodes.append(Node(Stock(value, tuple(reads)), reads, [name]))
+        self.results = list(result.fields) if isinstance(result, relax.Tuple) else [result]
         self._producers: dict[Tensor, Node[Op]] = {}
         self._users: dict[Tensor, list[Node[Op]]] = {}
         for node in self.nodes:
