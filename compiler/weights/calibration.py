@@ -5,15 +5,14 @@ once and any host gets the same figures.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import webencodings
 from numpy.typing import NDArray
 
 from precast.compiler.checkpoints.base import Checkpoint
+from precast.compiler.checkpoints.repository import read_text
 from precast.compiler.codegen.jit import load_traced
 from precast.compiler.graph.passes.graph import Graph, graph_pass, graphs
 from precast.compiler.graph.tracing import cache_groups, limits, trace_block, trace_embedding
@@ -36,13 +35,9 @@ def calibration_tokens(tokenizer_json: str, file: Path | None) -> list[int]:
     """Tokenize the built-in text or a file. Of a long file, take excerpts from all through it."""
     file = file or BUILT_IN_TEXT
     try:
-        text = webencodings.decode(file.read_bytes(), "utf-8", "strict")[0].replace("\r\n", "\n")
+        text = read_text(file)
     except OSError as error:
         raise CompileError(f"Cannot read the calibration text {file}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        raise CompileError(
-            f"The calibration text {file} is not UTF-8 at byte {error.start}. Save it as UTF-8."
-        ) from None
     tokenizer = Tokenizer(tokenizer_json)
     tokens = tokenizer.encode(text[: _EXCERPTS * _EXCERPT_CHARACTERS])
     if len(tokens) > MAX_TOKENS:
@@ -87,14 +82,11 @@ class _Squares:
         return np.asarray(sums / np.maximum(sums.max(axis=-1, keepdims=True), 1e-300), np.float32)
 
 
-@dataclass
 class _Runner:
     """Runs traced functions on a checkpoint's own weights. Functions of one structure share their code."""
 
-    model: Decoder
-    checkpoint: Checkpoint
-
-    def __post_init__(self) -> None:
+    def __init__(self, model: Decoder, checkpoint: Checkpoint) -> None:
+        self.model, self.checkpoint = model, checkpoint
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
 
     def prepare(self, module: Any) -> Callable[..., Any]:

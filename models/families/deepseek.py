@@ -1,8 +1,6 @@
 """DeepSeek-V3."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
 
 from precast.models import ops
 from precast.models.config import ConfigError, ConfigFields
@@ -59,7 +57,7 @@ class GroupedExperts(MixtureOfExperts):
 class DeepseekV3(Llama):
     """Latent attention, and grouped experts in all but the first layers."""
 
-    defaults: ClassVar[Mapping[str, Any]] = {
+    defaults = {
         "max_position_embeddings": 4096,
         "q_lora_rank": 1536,
         "kv_lora_rank": 512,
@@ -101,7 +99,7 @@ class DeepseekV3(Llama):
 
 class DeepseekV3GGUF(GGUFForm):
     model_type = "deepseek_v3"
-    names: ClassVar[Mapping[str, str]] = {"mlp.gate.e_score_correction_bias": "exp_probs_b.bias"}
+    names = {"mlp.gate.e_score_correction_bias": "exp_probs_b.bias"}
 
     def key_shape(self) -> tuple[int, int]:
         return 1, self.keys.count("rope.dimension_count")

@@ -1,8 +1,6 @@
 """Gemma 3, as a text model or as the text half of one that also sees."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
 
 from precast.models.config import LONG_CONTEXT, ConfigFields
 from precast.models.families.llama import Llama
@@ -17,7 +15,7 @@ class Gemma3(Llama):
     """Sliding layers with a RoPE of their own between full ones, and a norm after each branch as well as before."""
 
     # The published configs with a vision tower leave out every field that has its default.
-    defaults: ClassVar[Mapping[str, Any]] = {
+    defaults = {
         "vocab_size": 262208,
         "hidden_size": 2304,
         "intermediate_size": 9216,

@@ -1,8 +1,6 @@
 """Ling 3.0, whose `model_type` is `bailing_hybrid`."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
 
 from precast.models import ops
 from precast.models.config import ConfigError, ConfigFields
@@ -67,7 +65,7 @@ class KimiDeltaAttention:
 class Ling3(DeepseekV3):
     """Kimi delta attention between gated latent attention layers, and experts whose SwiGLU may be clamped."""
 
-    defaults: ClassVar[Mapping[str, Any]] = {
+    defaults = {
         **DeepseekV3.defaults,
         "max_position_embeddings": 262144,
         "q_lora_rank": None,
@@ -124,7 +122,7 @@ class Ling3(DeepseekV3):
 class Ling3GGUF(DeepseekV3GGUF):
     model_type = "bailing_hybrid"
     names_like = "kimi-linear"
-    names: ClassVar[Mapping[str, str]] = {
+    names = {
         "self_attn.dense.weight": "attn_output.weight",
         "self_attn.f_proj.weight": "ssm_f_a.weight",
         "self_attn.dt_bias": "ssm_dt.bias",

@@ -1,8 +1,6 @@
 """Mistral and Mixtral. Their GGUF form is Llama's."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
 
 from precast.models.families.llama import Llama
 from precast.models.layers.mlp import MixtureOfExperts
@@ -11,7 +9,7 @@ from precast.models.layers.mlp import MixtureOfExperts
 class Mistral(Llama):
     """Llama with a sliding window, if its config has one."""
 
-    defaults: ClassVar[Mapping[str, Any]] = {
+    defaults = {
         "max_position_embeddings": 131072,
         "num_key_value_heads": 8,
         "sliding_window": 4096,
@@ -25,7 +23,7 @@ class Mistral(Llama):
 class Mixtral(Mistral):
     """Mistral with a mixture of experts in every layer."""
 
-    defaults: ClassVar[Mapping[str, Any]] = {
+    defaults = {
         **Mistral.defaults,
         "sliding_window": None,
         "rms_norm_eps": 1e-5,

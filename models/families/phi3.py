@@ -1,7 +1,6 @@
 """Phi-3, and the later Phi models that keep its `model_type`."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
 
 from precast.models.families.mistral import Mistral
 from precast.models.gguf import Config, GGUFForm
@@ -24,7 +23,7 @@ class _MLP(GatedMLP):
 class Phi3(Mistral):
     """Mistral with its projections stored stacked, and partial RoPE."""
 
-    defaults: ClassVar[Mapping[str, Any]] = {
+    defaults = {
         "max_position_embeddings": 4096,
         "original_max_position_embeddings": 4096,
         "rms_norm_eps": 1e-5,

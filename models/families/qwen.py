@@ -1,8 +1,6 @@
 """Qwen2 (which Qwen2.5 is too), Qwen3 and Qwen3-MoE."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
 
 from precast.models.families.llama import Llama
 from precast.models.gguf import Config, GGUFForm
@@ -15,7 +13,7 @@ from precast.models.layers.mlp import MixtureOfExperts
 class _Qwen(Llama):
     """Llama with a sliding window in its later layers, if its config switches that on."""
 
-    defaults: ClassVar[Mapping[str, Any]] = {
+    defaults = {
         "max_position_embeddings": 32768,
         "num_key_value_heads": 32,
         "sliding_window": 4096,
@@ -47,7 +45,7 @@ class Qwen2(_Qwen):
 class Qwen3(_Qwen):
     """Queries and keys are normalized per head."""
 
-    defaults: ClassVar[Mapping[str, Any]] = {**_Qwen.defaults, "head_dim": 128}
+    defaults = {**_Qwen.defaults, "head_dim": 128}
 
     def attention_config(self, layer: int) -> AttentionConfig:
         return replace(super().attention_config(layer), qk_norm=True)
@@ -56,7 +54,7 @@ class Qwen3(_Qwen):
 class Qwen3Moe(Qwen3):
     """Qwen3 with a mixture of experts in some layers or all."""
 
-    defaults: ClassVar[Mapping[str, Any]] = {
+    defaults = {
         **_Qwen.defaults,
         "num_key_value_heads": 4,
         "intermediate_size": 6144,

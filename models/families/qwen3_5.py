@@ -1,8 +1,7 @@
 """Qwen3.5 and Qwen3.5-MoE, as text models or as the text half of ones that also see."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
 
 from precast.models import ops
 from precast.models.config import LONG_CONTEXT, ConfigFields
@@ -54,7 +53,7 @@ class GatedDeltaNet:
 class Qwen35(Llama):
     """Gated delta-rule layers between gated attention layers."""
 
-    defaults: ClassVar[Mapping[str, Any]] = {
+    defaults = {
         "max_position_embeddings": 32768,
         "num_key_value_heads": 4,
         "head_dim": 256,
@@ -119,7 +118,7 @@ class ExpertsBesideSharedOne(MixtureOfExperts):
 class Qwen35Moe(Qwen35):
     """Qwen3.5 with a mixture of experts in every layer."""
 
-    defaults: ClassVar[Mapping[str, Any]] = {
+    defaults = {
         **Qwen35.defaults,
         "num_key_value_heads": 2,
         "moe_intermediate_size": 512,
@@ -142,8 +141,8 @@ class Qwen35GGUF(GGUFForm):
     """The converter's order of value heads is kept. Undoing it would cut through the blocks of the output matrix."""
 
     model_type = "qwen3_5_text"
-    names: ClassVar[Mapping[str, str]] = {"linear_attn.dt_bias": "ssm_dt.bias"}
-    fused: ClassVar[Mapping[str, tuple[str, ...]]] = {
+    names = {"linear_attn.dt_bias": "ssm_dt.bias"}
+    fused = {
         **GGUFForm.fused,
         "attn_qkv_gate": ("attn_qkv", "attn_gate"),
         "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),

@@ -1,8 +1,6 @@
 """SmolLM3."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
 
 from precast.models.families.llama import Llama, LlamaGGUF
 from precast.models.gguf import Config
@@ -12,7 +10,7 @@ from precast.models.layers.attention import AttentionConfig
 class SmolLM3(Llama):
     """Llama with no RoPE in every fourth layer. Those layers may have a sliding window."""
 
-    defaults: ClassVar[Mapping[str, Any]] = {
+    defaults = {
         "max_position_embeddings": 32768,
         "num_key_value_heads": 4,
         "rope_theta": 2e6,

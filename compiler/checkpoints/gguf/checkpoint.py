@@ -1,5 +1,6 @@
 """A GGUF file, or all the parts of a split one, as a checkpoint."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -56,10 +57,10 @@ class GGUFCheckpoint:
         return self._views[name].size
 
     def _quantization(self, metadata: Metadata) -> str | None:
-        sizes: dict[str, int] = {}
+        sizes: Counter[str] = Counter()
         for view in self._views.values():
             if (kind := view.entry.type.name) not in FLOAT_TYPES:
-                sizes[kind] = sizes.get(kind, 0) + view.size
+                sizes[kind] += view.size
         declared = metadata.values.get("general.file_type")
         if sizes and type(declared) is int and declared in _FILE_TYPES:
             return _FILE_TYPES[declared]
@@ -129,9 +130,8 @@ def describe_unsupported(architecture: str) -> str:
 
 def _sampling_defaults(metadata: Metadata) -> dict[str, int | float]:
     keys = metadata.section("general.sampling")
-    defaults: dict[str, Any] = {
-        name: keys.number(key, zero=True) for name, key in _SAMPLING_KEYS.items() if key in keys
-    }
+    present = {name: key for name, key in _SAMPLING_KEYS.items() if key in keys}
+    defaults: dict[str, Any] = {name: keys.number(key, zero=True) for name, key in present.items()}
     if "top_k" in keys:
         defaults["top_k"] = max(keys.count("top_k", least=-1), 0)
     try:

@@ -89,7 +89,7 @@ def test_a_long_file_is_sampled_from_end_to_end(tmp_path):
     assert set(Tokenizer(TOKENIZER).decode(tokens)) == set("BCDEFGHJ")
 
 
-@pytest.mark.parametrize(("data", "cause"), [(b"Hi", "has 2 tokens"), (TEXT.encode("latin-1"), "not UTF-8 at byte 6")])
+@pytest.mark.parametrize(("data", "cause"), [(b"Hi", "has 2 tokens"), (TEXT.encode("latin-1"), "is not UTF-8 text")])
 def test_unusable_text_is_refused(tmp_path, data, cause):
     (tmp_path / "text").write_bytes(data)
     with pytest.raises(CompileError, match=cause):

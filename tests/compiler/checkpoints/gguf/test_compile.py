@@ -28,7 +28,7 @@ def test_converted_file_matches_transformers(family, tmp_path, capsys):
     assert ("multi-token prediction (1)" in capsys.readouterr().err) == (family == "qwen3_5_text")
     tokens = Tokenizer(Bundle.open(bundle).tokenizer_json).encode(PROSE.read_text())[: len(recording["tokens"])]
     assert tokens == recording["tokens"]
-    assert np.abs(np.subtract(score(bundle, tokens), recording["logprobs"])).mean() < 0.001
+    assert np.abs(np.subtract(score(bundle, tokens), recording["logprobs"])).mean() < 3e-5
 
 
 def one_layer_logprobs(weights, tokens):
