@@ -19,7 +19,6 @@ from precast.runtime.chat.answers import Answer
 from precast.runtime.chat.messages import read_message
 from precast.runtime.chat.prompts import Chat, GenerationOptions, Job, Prompter, completion_job
 from precast.runtime.chat.template import ChatTemplate
-from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.engine.components import LoadedModel
 from precast.runtime.engine.embedder import is_one_input
 from precast.runtime.engine.step import Result
@@ -79,25 +78,35 @@ class Completion:
     """One for each token of the prompt but the first."""
 
 
-class _Reader:
-    """Reads the tokens of a job's one request both ways: as plain text, which says when to stop, and into parts."""
+class Stream(Iterator[str], contextlib.AbstractContextManager["Stream"]):
+    """The text of an answer as it comes. Closing it, or dropping it, stops the work."""
 
-    def __init__(self, job: Job, tokenizer: Tokenizer) -> None:
-        self.plain = Answer(dataclasses.replace(job, reasoning=None, tools=()), tokenizer)
-        self._parts = Answer(job, tokenizer)
+    def __init__(self, model: "Model", job: Job) -> None:
+        # Keeps the engine open for a caller who holds only the stream.
+        self._model = model
+        engine, (self._request,) = model._loaded.engine, job.requests
+        engine.check(self._request)
+        self._events = engine.generate_blocking(self._request)
+        # The tokens are read both ways: as plain text, which says when to stop, and into parts.
+        self._plain = Answer(dataclasses.replace(job, reasoning=None, tools=()), engine.tokenizer)
+        self._parts = Answer(job, engine.tokenizer)
 
-    def read(self, event: TokenEvent) -> str:
-        self._parts.read(event)
-        return "".join(delta.text for delta in self.plain.read(event))
+    def __next__(self) -> str:
+        for event in self._events:
+            if piece := self._read(event):
+                return piece
+        raise StopIteration
 
+    @property
     def completion(self) -> Completion:
-        answer, request, reasoning = self.plain, self.plain.request, self._parts.text("reasoning")
+        """What has been read so far."""
+        answer, request, reasoning = self._plain, self._request, self._parts.text("reasoning")
         return Completion(
             text=answer.text(),
             content=self._parts.text(),
             reasoning=reasoning.partition(answer.stop_string)[0] if answer.stop_string else reasoning,
             tokens=tuple(answer.tokens),
-            finish_reason=answer.finish and ("length" if answer.finish == "length" else "stop"),
+            finish_reason="stop" if answer.finish == "tool_calls" else answer.finish,
             seed=request.seed,
             prompt_tokens=len(request.prompt),
             cached_tokens=answer.cached_tokens,
@@ -105,35 +114,18 @@ class _Reader:
             prompt_logprobs=answer.prompt_logprobs,
         )
 
-
-class Stream(Iterator[str], contextlib.AbstractContextManager["Stream"]):
-    """The text of an answer as it comes. Closing it, or dropping it, stops the work."""
-
-    def __init__(self, model: "Model", reader: _Reader) -> None:
-        # Keeps the engine open for a caller who holds only the stream.
-        self._model = model
-        self._reader = reader
-        self._events = model._loaded.engine.generate_blocking(reader.plain.request)
-
-    def __next__(self) -> str:
-        for event in self._events:
-            piece = self._reader.read(event)
-            if self._reader.plain.finish:
-                self.close()
-            if piece:
-                return piece
-        raise StopIteration
-
-    @property
-    def completion(self) -> Completion:
-        """What has been read so far."""
-        return self._reader.completion()
-
     def close(self) -> None:
         self._events.close()
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _read(self, event: TokenEvent) -> str:
+        self._parts.read(event)
+        deltas = self._plain.read(event)
+        if self._plain.finish:
+            self.close()
+        return "".join(delta.text for delta in deltas)
 
 
 class Model(contextlib.AbstractContextManager["Model"]):
@@ -191,18 +183,23 @@ class Model(contextlib.AbstractContextManager["Model"]):
     def generate(self, prompt: Prompt | Sequence[Prompt], **options: Unpack[Options]) -> Completion | list[Completion]:
         """Continue a text or a list of token ids. A list of such prompts runs as one batch."""
         if isinstance(prompt, str) or (len(prompt) and hasattr(prompt[0], "__index__")):
-            return self._complete([self._start(cast(Prompt, prompt), options)])[0]
-        return self._complete([self._start(each, options) for each in cast(Sequence[Prompt], prompt)])
+            return self._complete([self.stream(cast(Prompt, prompt), **options)])[0]
+        return self._complete([self.stream(each, **options) for each in cast(Sequence[Prompt], prompt)])
 
     def chat(self, messages: Messages, **options: Unpack[Options]) -> Completion:
         """Answer a list of messages, each with a `role` and a `content`."""
-        return self._complete([self._start_chat(messages, options)])[0]
+        return self._complete([self.stream_chat(messages, **options)])[0]
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
-        return Stream(self, self._start(prompt, options))
+        if isinstance(prompt, Mapping):
+            raise RequestError("A prompt is a text or a list of token ids. Give messages to `chat`.", "prompt")
+        given = self.encode(prompt) if isinstance(prompt, str) else prompt
+        # NumPy's integers become Python's. Anything else is left for the engine to refuse.
+        ids = [int(token) if hasattr(token, "__index__") else token for token in given]
+        return Stream(self, completion_job([ids], self._options(options)))
 
     def stream_chat(self, messages: Messages, **options: Unpack[Options]) -> Stream:
-        return Stream(self, self._start_chat(messages, options))
+        return Stream(self, self._prompter.job(_chat(messages), self._options(options)))
 
     def embed(self, inputs: Prompt | Sequence[Prompt]) -> NDArray[np.float32]:
         """Return an encoder's vector for a text or a list of token ids, or a row for each of a list of those."""
@@ -224,17 +221,6 @@ class Model(contextlib.AbstractContextManager["Model"]):
             raise RequestError(f"{bundle.manifest.name} has no chat template. Give it plain text.", "messages")
         return Prompter(ChatTemplate(bundle.chat_template, bundle.manifest.text.special_tokens), self._loaded.tokenizer)
 
-    def _start_chat(self, messages: Messages, options: Options) -> _Reader:
-        return self._checked(self._prompter.job(_chat(messages), self._options(options)))
-
-    def _start(self, prompt: Prompt, options: Options) -> _Reader:
-        if isinstance(prompt, Mapping):
-            raise RequestError("A prompt is a text or a list of token ids. Give messages to `chat`.", "prompt")
-        given = self.encode(prompt) if isinstance(prompt, str) else prompt
-        # NumPy's integers become Python's. Anything else is left for the engine to refuse.
-        ids = [int(token) if hasattr(token, "__index__") else token for token in given]
-        return self._checked(completion_job([ids], self._options(options)))
-
     def _options(self, options: Options) -> GenerationOptions:
         if unknown := options.keys() - Options.__optional_keys__:
             raise TypeError(f"Unknown option {min(unknown)!r}. The options are: {', '.join(Options.__annotations__)}.")
@@ -243,29 +229,25 @@ class Model(contextlib.AbstractContextManager["Model"]):
         sampling = {field.name: rest.pop(field.name) for field in dataclasses.fields(defaults) if field.name in rest}
         return GenerationOptions(sampling=dataclasses.replace(defaults, **sampling), **rest)
 
-    def _checked(self, job: Job) -> _Reader:
-        self._loaded.engine.check(job.requests[0])
-        return _Reader(job, self._loaded.tokenizer)
+    def _complete(self, streams: list[Stream]) -> list[Completion]:
+        results: queue.SimpleQueue[tuple[Stream, Result]] = queue.SimpleQueue()
 
-    def _complete(self, readers: list[_Reader]) -> list[Completion]:
-        results: queue.SimpleQueue[tuple[_Reader, Result]] = queue.SimpleQueue()
-
-        def submit(reader: _Reader) -> Callable[[], None]:
-            return self._loaded.engine.submit(reader.plain.request, lambda result: results.put((reader, result)))
+        def submit(stream: Stream) -> Callable[[], None]:
+            return self._loaded.engine.submit(stream._request, lambda result: results.put((stream, result)))
 
         with contextlib.ExitStack() as on_exit:
-            unfinished = {reader: on_exit.callback(submit(reader)) for reader in readers}
+            unfinished = {stream: on_exit.callback(submit(stream)) for stream in streams}
             while unfinished:
-                reader, result = results.get()
-                if reader not in unfinished:
+                stream, result = results.get()
+                if stream not in unfinished:
                     continue
                 if isinstance(result, GenerationError):
                     raise result
-                reader.read(result)
-                if reader.plain.finish:
-                    cancel = unfinished.pop(reader)
+                stream._read(result)
+                if stream._plain.finish:
+                    cancel = unfinished.pop(stream)
                     cancel()
-        return [reader.completion() for reader in readers]
+        return [stream.completion for stream in streams]
 
 
 def _chat(messages: Messages) -> Chat:

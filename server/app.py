@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.resources import files
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -92,7 +93,7 @@ def create_app(engine: EngineClient, model: ServedModel, queue: RequestQueue, ac
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     routes = [
-        *(Route(path, Endpoint(service, translate), methods=["POST"]) for path, translate in posts.items()),
+        *(Route(path, partial(Endpoint, service, translate), methods=["POST"]) for path, translate in posts.items()),
         Route("/health", health),
         Route("/v1/models", list_models),
         Route("/v1/models/{name:path}", get_model),

@@ -1,5 +1,6 @@
 """Failures as HTTP statuses, in the shape that each protocol gives them."""
 
+import dataclasses
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -15,23 +16,17 @@ _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rat
 _ANTHROPIC_TYPES = {**_OPENAI_TYPES, 404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
 
 
+@dataclasses.dataclass(eq=False)
 class ApiError(Exception):
-    def __init__(
-        self,
-        status: int,
-        message: str,
-        *,
-        code: str | None = None,
-        field: str | None = None,
-        details: Mapping[str, int] | None = None,
-        headers: Mapping[str, str] | None = None,
-    ) -> None:
-        super().__init__(message)
-        self.status = status
-        self.code = code
-        self.field = field
-        self.details = details or {}
-        self.headers = headers or {}
+    status: int
+    message: str
+    code: str | None = None
+    field: str | None = None
+    details: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    headers: Mapping[str, str] | None = None
+
+    def __str__(self) -> str:
+        return self.message
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, replace
 
@@ -44,8 +44,8 @@ class LocalClient:
         vectors: list[Vector] = []
         self._embedding_requests += 1
         try:
-            for turn in _turns(inputs):
-                vectors += await asyncio.wrap_future(self._embedding_thread.submit(self._embed, turn))
+            while len(vectors) < len(inputs):
+                await asyncio.wrap_future(self._embedding_thread.submit(self._take_turn, inputs, vectors))
         finally:
             self._embedding_requests -= 1
         return Embeddings(vectors, sum(map(len, inputs)))
@@ -76,16 +76,9 @@ class LocalClient:
             limits.check_size("The number of tokens in the inputs", tokens, limits.EMBEDDING_TOKENS, "input")
         return inputs
 
-    def _embed(self, inputs: Sequence[Sequence[int]]) -> list[Vector]:
-        self._embedded_tokens += sum(map(len, inputs))
-        return [self._loaded.embedder.embed(ids) for ids in inputs]
-
-
-def _turns(inputs: Sequence[Sequence[int]]) -> Iterator[list[Sequence[int]]]:
-    turn: list[Sequence[int]] = []
-    for ids in inputs:
-        if turn and sum(map(len, turn)) + len(ids) > TURN_TOKENS:
-            yield turn
-            turn = []
-        turn.append(ids)
-    yield turn
+    def _take_turn(self, inputs: Sequence[Sequence[int]], vectors: list[Vector]) -> None:
+        """Append the vectors of the next few inputs."""
+        end = self._embedded_tokens + TURN_TOKENS
+        while len(vectors) < len(inputs) and self._embedded_tokens < end:
+            self._embedded_tokens += len(ids := inputs[len(vectors)])
+            vectors.append(self._loaded.embedder.embed(ids))

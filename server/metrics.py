@@ -34,26 +34,11 @@ COUNTERS = {
 }
 
 
-class _EngineCollector(Collector):
+class Metrics(Collector):
     def __init__(self, engine: EngineClient) -> None:
         self._engine = engine
-
-    def collect(self) -> Iterator[Metric]:
-        engine, stats = self._engine, self._engine.stats()
-        healthy = engine.reachable if isinstance(engine, Remote) else engine.healthy
-        yield GaugeMetricFamily("precast_healthy", "1 while an engine runs.", healthy)
-        if isinstance(engine, Remote):
-            yield from engine.collect()
-        for field, (name, description) in _GAUGES.items():
-            yield GaugeMetricFamily(f"precast_{name}", description, getattr(stats, field))
-        for field, description in COUNTERS.items():
-            yield CounterMetricFamily(f"precast_{field}", description, getattr(stats, field))
-
-
-class Metrics:
-    def __init__(self, engine: EngineClient) -> None:
         self.registry = CollectorRegistry()
-        self.registry.register(_EngineCollector(engine))
+        self.registry.register(self)
         ProcessCollector(registry=self.registry)
         self.requests = Counter("precast_http_requests", "Requests ended.", ["route", "status"], registry=self.registry)
         self.first_token = Histogram(
@@ -68,6 +53,17 @@ class Metrics:
             buckets=(1, 2, 5, 10, 20, 35, 50, 75, 100, 150, 250, 500, 1000),
             registry=self.registry,
         )
+
+    def collect(self) -> Iterator[Metric]:
+        engine, stats = self._engine, self._engine.stats()
+        healthy = engine.reachable if isinstance(engine, Remote) else engine.healthy
+        yield GaugeMetricFamily("precast_healthy", "1 while an engine runs.", healthy)
+        if isinstance(engine, Remote):
+            yield from engine.collect()
+        for field, (name, description) in _GAUGES.items():
+            yield GaugeMetricFamily(f"precast_{name}", description, getattr(stats, field))
+        for field, description in COUNTERS.items():
+            yield CounterMetricFamily(f"precast_{field}", description, getattr(stats, field))
 
 
 class Monitor:

@@ -11,7 +11,7 @@ from precast.runtime.chat.tokenizer import Detokenizer, Scanner, Tokenizer
 from precast.runtime.request import Logprob, TokenEvent
 
 Kind = Literal["reasoning", "text", "call"]
-Finish = Literal["stop", "stop_string", "tool_calls", "length"]
+Finish = Literal["stop", "tool_calls", "length"]
 
 
 @dataclass(slots=True)
@@ -81,7 +81,7 @@ class Answer:
         if last:
             self._append("text", self._stop.flush(), deltas)
         if self._stop.found is not None:
-            self.finish = "stop_string"
+            self.finish = "stop"
         elif last:
             called = bool(self.blocks) and self.blocks[-1].kind == "call"
             self.finish = "tool_calls" if called and event.finish == "stop" else event.finish
@@ -98,11 +98,6 @@ class Answer:
     @property
     def stop_string(self) -> str | None:
         return self._stop.found
-
-    @property
-    def finish_reason(self) -> Literal["stop", "tool_calls", "length"] | None:
-        """`finish` in OpenAI's terms, where a stop string is a stop like any other."""
-        return "stop" if self.finish == "stop_string" else self.finish
 
     def visible_logprobs(self, start: int = 0) -> list[tuple[int, Logprob]]:
         """Return the logprobs from some token on, less a final stop token's."""

@@ -2,19 +2,20 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing
-from dataclasses import replace
+from dataclasses import asdict, fields, replace
 from typing import Protocol
 
-from prometheus_client.core import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from precast.runtime.engine.admission import Admission
 from precast.runtime.errors import GenerationError, PrecastError
 from precast.runtime.request import EngineStats, Request, TokenEvent
 from precast.server.cluster.messages import Attempt, Declined, Lost, Message, Report
-from precast.server.cluster.stats import ClusterStats
 from precast.server.errors import ApiError, logger
+from precast.server.metrics import COUNTERS
 from precast.server.served import EmbeddingRequest, Embeddings
 
 MAX_SHARED_RETRIES = 2
@@ -39,7 +40,10 @@ class ClusterClient:
     """Ray replaces an engine that stops, and requests wait for that."""
 
     def __init__(self, transport: Transport, fingerprint: str, admission: Admission | None) -> None:
-        self.totals = ClusterStats()
+        self.reports: list[Report] = []
+        self._last_stats: dict[str, EngineStats] = {}
+        """The last figures of every replica ever seen, so that a total does not fall when one ends."""
+        self._resumptions = 0
         self._transport = transport
         self._fingerprint = fingerprint
         self._admission = admission
@@ -74,18 +78,31 @@ class ClusterClient:
         if self._poll is None or self._poll.done():
             self._poll = asyncio.create_task(self._transport.poll())
         reports = await asyncio.shield(self._poll)
-        self.totals.update([report for report in reports if report.fingerprint == self._fingerprint])
+        self.reports = [report for report in reports if report.fingerprint == self._fingerprint]
+        self._last_stats |= {report.replica: report.stats for report in self.reports}
         return self.reachable
 
     @property
     def reachable(self) -> bool:
-        return bool(self.totals.reports)
+        return bool(self.reports)
 
     def stats(self) -> EngineStats:
-        return self.totals.stats()
+        live, totals = {report.replica for report in self.reports}, Counter[str]()
+        for replica, stats in self._last_stats.items():
+            totals.update({name: n for name, n in asdict(stats).items() if replica in live or name in COUNTERS})
+        return EngineStats(**{field.name: totals[field.name] for field in fields(EngineStats)})
 
     def collect(self) -> Iterator[Metric]:
-        return self.totals.collect()
+        yield GaugeMetricFamily("precast_replicas", "Replicas that answer.", len(self.reports))
+        yield CounterMetricFamily("precast_resumptions", "Times that a request lost its replica.", self._resumptions)
+        labels = ["replica", "node", "process"]
+        load = GaugeMetricFamily("precast_replica_requests", "Answers running or waiting.", labels=labels)
+        tokens = CounterMetricFamily("precast_replica_generated_tokens", "Tokens generated.", labels=labels)
+        for report in self.reports:
+            values = [report.replica, report.node, str(report.process)]
+            load.add_metric(values, report.stats.running + report.stats.waiting)
+            tokens.add_metric(values, report.stats.generated_tokens)
+        yield from (load, tokens)
 
     async def _run_with_retries(
         self, work_left: Callable[[], Request | EmbeddingRequest]
@@ -117,7 +134,7 @@ class ClusterClient:
                     "It may be the cause, and is not tried again. Ray's logs say how they died."
                 )
             deaths += 1
-            self.totals.resumptions += 1
+            self._resumptions += 1
             logger.warning("A request lost its replica, and goes on %s.", "alone" if deaths > 1 else "on another")
 
 

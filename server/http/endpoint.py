@@ -2,10 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
+from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -23,8 +24,6 @@ from precast.server.served import EngineClient, ServedModel
 
 Translate = Callable[[bytes, ServedModel], Reply | Deferred | Document]
 """Reads a body, and returns what is left to do or the finished result."""
-
-Tokens = AsyncGenerator[tuple[Answer, TokenEvent], None]
 
 HUNG_UP = 499
 
@@ -51,18 +50,10 @@ class Service:
 
 
 class Endpoint:
-    """The ASGI application of one POST route."""
+    """One POST. Like Starlette's `HTTPEndpoint`, it is made for a request and then awaited."""
 
-    def __init__(self, service: Service, translate: Translate) -> None:
-        self._service = service
+    def __init__(self, service: Service, translate: Translate, scope: Scope, receive: Receive, send: Send) -> None:
         self._translate = translate
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await _Exchange(self._service, scope, receive, send).run(self._translate)
-
-
-class _Exchange:
-    def __init__(self, service: Service, scope: Scope, receive: Receive, send: Send) -> None:
         self._service = service
         self._scope = scope
         self._receive = receive
@@ -70,13 +61,16 @@ class _Exchange:
         self._streaming: Reply | None = None
         self._writing_since: float | None = None
 
-    async def run(self, translate: Translate) -> None:
+    def __await__(self) -> Generator[Any, None, None]:
+        return self._run().__await__()
+
+    async def _run(self) -> None:
         try:
             async with self._service.queue.admit() as ticket:
                 body = await self._read_body()
                 watcher = asyncio.create_task(self._watch(ticket))
                 try:
-                    response = await self._answer(translate, body, ticket)
+                    response = await self._answer(body, ticket)
                 finally:
                     watcher.cancel()
         except Exception as error:
@@ -114,10 +108,10 @@ class _Exchange:
                         break
         ticket.interrupt(ApiError(HUNG_UP, "The client hung up, or stopped reading."))
 
-    async def _answer(self, translate: Translate, body: bytes, ticket: Ticket) -> Response | None:
+    async def _answer(self, body: bytes, ticket: Ticket) -> Response | None:
         """Return the response, or None once it has been streamed."""
         service, loop = self._service, asyncio.get_running_loop()
-        reply = await loop.run_in_executor(service.workers, self._prepare, translate, body)
+        reply = await loop.run_in_executor(service.workers, self._prepare, body)
         if isinstance(reply, Response):
             return reply
         if not isinstance(reply, Reply):
@@ -125,8 +119,7 @@ class _Exchange:
         service.require_health()
         service.queue.reserve(ticket, len(reply.answers))
         self._scope[REPLY_KEY] = reply
-        read = _read_one if len(reply.answers) == 1 else _read_many
-        async with aclosing(read(service.engine, reply.answers)) as tokens:
+        async with aclosing(_read_tokens(service.engine, reply.answers)) as tokens:
             async for answer, token in tokens:
                 deltas = reply.read(answer, token)
                 if not reply.stream:
@@ -143,8 +136,8 @@ class _Exchange:
         await self._write(reply.closing(), more=False)
         return None
 
-    def _prepare(self, translate: Translate, body: bytes) -> Reply | Deferred | Response:
-        reply = translate(body, self._service.model)
+    def _prepare(self, body: bytes) -> Reply | Deferred | Response:
+        reply = self._translate(body, self._service.model)
         if isinstance(reply, dict):
             return json_response(reply)
         if isinstance(reply, Reply):
@@ -169,18 +162,10 @@ class _Exchange:
                     await self._write(self._streaming.failure(error), more=False)
 
 
-async def _read_one(engine: EngineClient, answers: Sequence[Answer]) -> Tokens:
-    """Yield an answer's tokens until it finishes, which a stop string may make it do before the engine."""
-    (answer,) = answers
-    async with aclosing(engine.generate(answer.request)) as events:
-        async for event in events:
-            yield answer, event
-            if answer.finish:
-                return
-
-
-async def _read_many(engine: EngineClient, answers: Sequence[Answer]) -> Tokens:
-    """Do the same for several answers, in the order in which their tokens arrive."""
+async def _read_tokens(
+    engine: EngineClient, answers: Sequence[Answer]
+) -> AsyncGenerator[tuple[Answer, TokenEvent], None]:
+    """Yield the answers' tokens as they arrive. A stop string may finish an answer before the engine does."""
     queue: asyncio.Queue[tuple[Answer, TokenEvent | Exception]] = asyncio.Queue(len(answers))
 
     async def forward(answer: Answer) -> None:

@@ -1,7 +1,6 @@
 """POST /v1/messages and POST /v1/messages/count_tokens"""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import chain
 from typing import Any, Literal
 
@@ -9,26 +8,11 @@ import msgspec
 from msgspec import Struct
 
 from precast.runtime.chat.answers import Answer, Block, Delta
-from precast.runtime.chat.messages import (
-    Markup,
-    Message,
-    Tool,
-    ToolCall,
-    ToolChoice,
-    merge_runs,
-    read_content,
-)
+from precast.runtime.chat.messages import Markup, Message, Tool, ToolCall, ToolChoice, merge_runs, read_content
 from precast.runtime.chat.prompts import Chat, Effort
 from precast.runtime.errors import RequestError
 from precast.server.errors import ApiError
-from precast.server.protocols.fields import (
-    ChatFields,
-    Count,
-    Document,
-    OutputFormat,
-    convert,
-    parse,
-)
+from precast.server.protocols.fields import ChatFields, Count, Document, OutputFormat, convert, parse
 from precast.server.protocols.replies import Reply, named_event, new_id
 from precast.server.served import ServedModel
 
@@ -115,7 +99,7 @@ def create(data: bytes, model: ServedModel) -> Reply:
     if body.max_tokens is None:
         raise RequestError("max_tokens is required.", "max_tokens")
     output_format = (body.output_config and body.output_config.format) or body.output_format
-    options = replace(body.options(model, output_format), max_tokens=body.max_tokens, stop=body.stop_sequences)
+    options = body.options(model, output_format, max_tokens=body.max_tokens, stop=body.stop_sequences)
     return MessageReply(model.require_prompter().job(_chat(body), options), model, body.stream)
 
 
@@ -197,7 +181,7 @@ _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "call": ("input_json_delta", "partial_json"),
 }
-_STOP_REASONS = {"stop": "end_turn", "stop_string": "stop_sequence", "tool_calls": "tool_use", "length": "max_tokens"}
+_STOP_REASONS = {"stop": "end_turn", "tool_calls": "tool_use", "length": "max_tokens"}
 
 
 class MessageReply(Reply):
@@ -246,7 +230,7 @@ class MessageReply(Reply):
 
     def _stop(self) -> Document:
         answer = self.answers[0]
-        reason = _STOP_REASONS[answer.finish or "stop"]
+        reason = "stop_sequence" if answer.stop_string else _STOP_REASONS[answer.finish or "stop"]
         if answer.finish == "length" and len(answer.tokens) != answer.request.max_tokens:
             reason = "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": answer.stop_string}

@@ -1,7 +1,6 @@
 """POST /v1/chat/completions and POST /apply-template"""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, Literal
 
 from msgspec import Struct, to_builtins
@@ -10,15 +9,7 @@ from precast.runtime.chat.answers import Answer, Block, Delta
 from precast.runtime.chat.messages import Message, Tool, ToolChoice, read_message
 from precast.runtime.chat.prompts import Chat, Effort
 from precast.runtime.errors import RequestError
-from precast.server.protocols.fields import (
-    ChatFields,
-    Choices,
-    Count,
-    Document,
-    OutputFormat,
-    TopLogprobs,
-    parse,
-)
+from precast.server.protocols.fields import ChatFields, Choices, Count, Document, OutputFormat, TopLogprobs, parse
 from precast.server.protocols.openai import ChoicesReply, StreamOptions
 from precast.server.protocols.replies import Reply, logprob_entries
 from precast.server.served import ServedModel
@@ -104,8 +95,9 @@ def create(data: bytes, model: ServedModel) -> Reply:
     body = parse(data, Body)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-    options = replace(
-        body.options(model, body.response_format),
+    options = body.options(
+        model,
+        body.response_format,
         max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
         choices=body.n,
         stop=body.stop,
@@ -167,7 +159,7 @@ class ChatReply(ChoicesReply):
         if calls:
             message["tool_calls"] = calls
         logprobs = self._logprobs(answer, 0)
-        return {"index": answer.index, "message": message, "logprobs": logprobs, "finish_reason": answer.finish_reason}
+        return {"index": answer.index, "message": message, "logprobs": logprobs, "finish_reason": answer.finish}
 
     def opening(self) -> bytes:
         return b"".join(self._chunk(answer, {"role": "assistant", "content": ""}) for answer in self.answers)
@@ -182,7 +174,7 @@ class ChatReply(ChoicesReply):
             logprobs = None
         if logprobs:
             events += self._chunk(answer, {}, logprobs)
-        return events + self._chunk(answer, {}, None, answer.finish_reason) if answer.finish else events
+        return events + self._chunk(answer, {}, None, answer.finish) if answer.finish else events
 
     def _chunk(
         self, answer: Answer, delta: Document, logprobs: Document | None = None, finish: str | None = None

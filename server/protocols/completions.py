@@ -1,7 +1,6 @@
 """POST /v1/completions"""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from precast.runtime.chat.answers import Answer, Delta
@@ -10,15 +9,7 @@ from precast.runtime.chat.tokenizer import Detokenizer, Tokenizer
 from precast.runtime.errors import RequestError
 from precast.runtime.request import Logprob
 from precast.server import limits
-from precast.server.protocols.fields import (
-    Choices,
-    Count,
-    Document,
-    GenerationFields,
-    OutputFormat,
-    TopLogprobs,
-    parse,
-)
+from precast.server.protocols.fields import Choices, Count, Document, GenerationFields, OutputFormat, TopLogprobs, parse
 from precast.server.protocols.openai import ChoicesReply, StreamOptions
 from precast.server.protocols.replies import Reply, token_name
 from precast.server.served import ServedModel
@@ -51,8 +42,9 @@ def create(data: bytes, model: ServedModel) -> Reply:
     if score_prompt:
         scored = body.n * sum(map(len, ids)) * (1 + (body.logprobs or 0))
         limits.check_size("The number of prompt logprobs", scored, limits.SCORED_LOGPROBS, "logprobs")
-    options = replace(
-        body.options(model, body.response_format),
+    options = body.options(
+        model,
+        body.response_format,
         max_tokens=body.max_tokens,
         choices=body.n,
         stop=body.stop,
@@ -138,4 +130,4 @@ class CompletionReply(ChoicesReply):
             self._tables[answer.index] = _LogprobTable(tokenizer, answer, prompt, body.echo)
             text = prompt + text if body.echo else text
         logprobs = None if body.logprobs is None else self._tables[answer.index].take()
-        return {"index": answer.index, "text": text, "logprobs": logprobs, "finish_reason": answer.finish_reason}
+        return {"index": answer.index, "text": text, "logprobs": logprobs, "finish_reason": answer.finish}

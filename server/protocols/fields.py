@@ -4,7 +4,7 @@ import codecs
 import dataclasses
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, get_type_hints
 
 import msgspec
 from msgspec import Meta, Struct
@@ -120,8 +120,15 @@ class OutputFormat(JsonSchema, kw_only=True):
         return None if self.type == "text" else {"type": "object"} if schema is None else schema
 
 
-class GenerationFields(Struct, kw_only=True):
-    """What every generating route takes. A sampling field that is left out has the model's default."""
+if TYPE_CHECKING:
+    _SamplingFields = Struct
+else:
+    _optional = [(name, kind | None, None) for name, kind in get_type_hints(Sampling).items()]
+    _SamplingFields = msgspec.defstruct("SamplingFields", _optional, kw_only=True)
+
+
+class GenerationFields(_SamplingFields, kw_only=True):
+    """What every generating route takes. A field of `Sampling` that is left out has the model's default."""
 
     stream: bool = False
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
@@ -130,27 +137,10 @@ class GenerationFields(Struct, kw_only=True):
     json_schema: Document | None = None
     regex: str | None = None
     grammar: str = ""
-
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    typical_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
     repeat_penalty: float | None = None
-    dry_multiplier: float | None = None
-    dry_base: float | None = None
-    dry_allowed_length: int | None = None
-    dry_penalty_last_n: int | None = None
-    dry_sequence_breakers: tuple[str, ...] | None = None
-    xtc_probability: float | None = None
-    xtc_threshold: float | None = None
-    logit_bias: dict[int, float] | None = None
 
-    def options(self, model: ServedModel, output_format: OutputFormat | None) -> GenerationOptions:
-        """Return what these fields ask for. A route adds its own, such as the number of tokens."""
+    def options(self, model: ServedModel, output_format: OutputFormat | None, **own: Any) -> GenerationOptions:
+        """Return what these fields ask for. `own` holds the options that each protocol names differently."""
         schema = output_format.required_schema() if output_format else None
         if sum(value is not None for value in (schema, self.json_schema, self.regex, self.grammar or None)) > 1:
             raise RequestError("Give only one of an output format, json_schema, regex and grammar.", "response_format")
@@ -163,14 +153,15 @@ class GenerationFields(Struct, kw_only=True):
             json_schema=self.json_schema if schema is None else schema,
             regex=self.regex,
             grammar=self.grammar,
+            **own,
         )
 
     def _sampling(self, defaults: Sampling) -> Sampling:
         given = {field.name: getattr(self, field.name) for field in dataclasses.fields(Sampling)}
         # How llama-server's and vLLM's clients spell two of them.
-        if self.repetition_penalty is None:
+        if given["repetition_penalty"] is None:
             given["repetition_penalty"] = self.repeat_penalty
-        if self.top_k == -1:
+        if given["top_k"] == -1:
             given["top_k"] = 0
         return dataclasses.replace(defaults, **{name: value for name, value in given.items() if value is not None})
 
@@ -178,7 +169,7 @@ class GenerationFields(Struct, kw_only=True):
 class ChatFields(GenerationFields, kw_only=True):
     """What every route that renders the chat template takes."""
 
-    chat_template_kwargs: Document = {}
+    chat_template_kwargs: Document = msgspec.field(default_factory=dict)
     reasoning_budget: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
     thinking_budget_tokens: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
 

@@ -1,7 +1,6 @@
 """POST /v1/responses and POST /v1/responses/input_tokens. No response is stored."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -13,15 +12,7 @@ from precast.runtime.chat.prompts import Chat, Job
 from precast.runtime.errors import RequestError
 from precast.server.errors import ApiError
 from precast.server.protocols.chat import Function, Thinking
-from precast.server.protocols.fields import (
-    ChatFields,
-    Count,
-    Document,
-    OutputFormat,
-    TopLogprobs,
-    convert,
-    parse,
-)
+from precast.server.protocols.fields import ChatFields, Count, Document, OutputFormat, TopLogprobs, convert, parse
 from precast.server.protocols.replies import Reply, logprob_entries, named_event, new_id
 from precast.server.served import ServedModel
 
@@ -82,8 +73,9 @@ class Body(ChatFields, kw_only=True):
 def create(data: bytes, model: ServedModel) -> Reply:
     body = parse(data, Body)
     wants_logprobs = body.top_logprobs or "message.output_text.logprobs" in body.include
-    options = replace(
-        body.options(model, body.text.format if body.text else None),
+    options = body.options(
+        model,
+        body.text.format if body.text else None,
         max_tokens=body.max_output_tokens,
         logprobs=body.top_logprobs if wants_logprobs else None,
     )

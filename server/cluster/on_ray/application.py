@@ -1,6 +1,6 @@
 """Ray Serve applications: replicas alone for `precast serve`, and with a front end for `serve deploy`."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,10 +25,11 @@ Count = Annotated[int, msgspec.Meta(ge=1)]
 _SPARE_CALLS = 64
 """Beyond a full queue, for reports and for the routes that generate nothing."""
 _HEALTH_CHECK_SECONDS = 2
+_ENGINE_ARGUMENTS = [field.name for field in fields(EngineSettings) if field.name != "device"]
 
 
 class Arguments(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
-    """The flags of `precast serve` that have a meaning here."""
+    """The flags of `precast serve` that have a meaning here, beside the engine's."""
 
     model: str
     replicas: Count = 1
@@ -38,28 +39,21 @@ class Arguments(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     allow_host: tuple[str, ...] | None = None
     max_queue: Count = MAX_QUEUE
     grace_period: Annotated[float, msgspec.Meta(ge=0)] = GRACE_PERIOD
-    threads: int | None = None
-    max_context: int | None = None
-    kv_cache_tokens: int | None = None
-    max_batch_tokens: int | None = None
-    cache_reuse: int = 0
-    speculation: bool = True
-    draft: str | None = None
-    mlock: bool = False
 
 
 def from_arguments(given: dict[str, Any]) -> serve.Application:
+    own = dict(given)
+    engines = {name: own.pop(name) for name in _ENGINE_ARGUMENTS if name in own}
     try:
         # Not strict, because `serve run` gives every value as text.
-        arguments = msgspec.convert(given, Arguments, strict=False)
+        arguments = msgspec.convert(own, Arguments, strict=False)
+        settings = msgspec.convert(engines, EngineSettings, strict=False, dec_hook=lambda _, path: Path(path))
     except msgspec.ValidationError as error:
-        known = ", ".join(Arguments.__struct_fields__)
+        known = ", ".join([*Arguments.__struct_fields__, *_ENGINE_ARGUMENTS])
         raise SettingsError(f"The application's args are not valid: {error}. It takes {known}.") from None
-    chosen: dict[str, Any] = {field.name: getattr(arguments, field.name, None) for field in fields(EngineSettings)}
-    chosen["draft"] = arguments.draft and Path(arguments.draft)
-    if arguments.threads is None:
-        chosen["threads"] = threads_each(node_cores() if ray.is_initialized() else [usable_cores()], arguments.replicas)
-    spec = ReplicaSpec.of(Path(arguments.model), EngineSettings(**chosen), arguments.alias)
+    cores = node_cores() if ray.is_initialized() else [usable_cores()]
+    settings = replace(settings, threads=settings.threads or threads_each(cores, arguments.replicas))
+    spec = ReplicaSpec.of(Path(arguments.model), settings, arguments.alias)
     front = serve.deployment(
         serve.ingress()(FrontEnd),
         name="FrontEnd",

@@ -52,16 +52,11 @@ class FrontEnd:
         logging.getLogger("precast").addHandler(logging.StreamHandler())
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return _BelowPrefix(self._app)
+        async def below_prefix(scope: Scope, receive: Receive, send: Send) -> None:
+            """Hide the application's route prefix, as a reverse proxy would."""
+            if scope["type"] == "http":
+                path = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
+                scope = {**scope, "path": path, "root_path": ""}
+            await self._app(scope, receive, send)
 
-
-class _BelowPrefix:
-    """Hides the application's route prefix, as a reverse proxy would."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http":
-            scope = {**scope, "path": scope["path"].removeprefix(scope.get("root_path", "")) or "/", "root_path": ""}
-        await self._app(scope, receive, send)
+        return below_prefix

@@ -54,8 +54,7 @@ class Launch:
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             engine, model = front.connect(spec, self._deploy(spec, stack), self.template)
             if asyncio.run(engine.poll()):
-                for line in engine.totals.reports[0].description:
-                    say(line)
+                say("\n".join(engine.reports[0].description))
             yield engine, model
 
     def _start_cluster(self, stack: ExitStack, say: Callable[[str], None]) -> ReplicaSpec:
