@@ -1,14 +1,12 @@
 """A way to write TIR from plain Python functions, so that kernels can be put together from named steps.
 
-Kernels are written fully scheduled, on byte addresses and explicit vectors. Python control flow unrolls
-at compile time; `loop`, `parallel` and `when` become control flow of the kernel.
+Kernels are written fully scheduled, on byte addresses. Python control flow unrolls at compile time, while a
+builder's `loop` and `when` become control flow of the kernel.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
-from functools import cache
+from contextlib import contextmanager
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import tvm
@@ -18,13 +16,9 @@ from precast.compiler.formats import F32, packed_size
 from precast.models.ops import Operand
 
 Expr: TypeAlias = Any
-"""A TIR expression, or a Python number where that is allowed. Indices are int64."""
+"""A TIR expression, or a Python number where that is allowed."""
 
 PrimFunc: TypeAlias = tirx.PrimFunc
-
-
-def index(value: Expr) -> Expr:
-    return tirx.IntImm("int64", value) if isinstance(value, int) else value.astype("int64")
 
 
 def size(name: str) -> Expr:
@@ -32,21 +26,10 @@ def size(name: str) -> Expr:
     return tirx.Var(name, "int64")
 
 
-def smaller(first: Expr, second: Expr) -> Expr:
-    return tirx.Min(index(first), index(second))
+smaller, larger = tirx.min, tirx.max
 
-
-def larger(first: Expr, second: Expr) -> Expr:
-    return tirx.Max(index(first), index(second))
-
-
-def quotient(dividend: Expr, divisor: Expr) -> Expr:
-    """Divide indices that are not negative, without the sign fix-up of `//`."""
-    return tirx.truncdiv(index(dividend), index(divisor))
-
-
-def remainder(dividend: Expr, divisor: Expr) -> Expr:
-    return tirx.truncmod(index(dividend), index(divisor))
+quotient, remainder = tirx.truncdiv, tirx.truncmod
+"""For indices that are not negative, without the sign fix-up of `//` and `%`."""
 
 
 def pieces(total: Expr, piece: Expr) -> Expr:
@@ -54,20 +37,12 @@ def pieces(total: Expr, piece: Expr) -> Expr:
 
 
 def choose(which: Expr, options: Sequence[Expr]) -> Expr:
-    """Return `options[which]`, for indices."""
-    result = index(options[-1])
-    for position in reversed(range(len(options) - 1)):
-        result = tirx.Select(tirx.EQ(which, index(position)), index(options[position]), result)
+    """Return `options[which]`, as an index of the type of `which`."""
+    dtype = which.ty.dtype
+    *others, result = (tirx.const(each, dtype) if isinstance(each, int) else each.astype(dtype) for each in options)
+    for position in reversed(range(len(others))):
+        result = tirx.Select(tirx.EQ(which, tirx.const(position, dtype)), others[position], result)
     return result
-
-
-def intrinsic(dtype: str, name: str, *arguments: Expr) -> Expr:
-    return tirx.call_llvm_pure_intrin(dtype, _identifier(name), *arguments)
-
-
-@cache
-def _identifier(name: str) -> Expr:
-    return tirx.const(tvm.target.codegen.llvm_lookup_intrinsic_id(name), "uint32")
 
 
 Address = TypeVar("Address", bound=Any)
@@ -83,6 +58,10 @@ class BaseBuilder(ABC, Generic[Address]):
     @abstractmethod
     def tensor(self, name: str, shape: Sequence[Expr], dtype: str) -> Address:
         """Declare the next parameter. Inputs come first, then scalars, then outputs."""
+
+    def scalar(self, name: str) -> Expr:
+        self._parameters.append(size(name))
+        return self._parameters[-1]
 
     def vector(self, name: str, count: int) -> Address:
         """Declare a packed vector of weights."""
@@ -121,141 +100,3 @@ class BaseBuilder(ABC, Generic[Address]):
     def _close(self) -> Any:
         statements = self._scopes.pop()
         return statements[0] if len(statements) == 1 else tirx.SeqStmt(statements)
-
-
-@dataclass(frozen=True)
-class Pointer:
-    """An address. Adding to it counts bytes, and no access needs alignment."""
-
-    builder: "Builder"
-    base: Expr
-    offset: Expr = 0
-
-    def at(self, offset: Expr) -> "Pointer":
-        return Pointer(self.builder, self.base, self.offset + offset)
-
-    __add__ = at
-
-    @property
-    def address(self) -> Expr:
-        return tirx.handle_add_byte_offset(self.base, index(self.offset))
-
-    def load(self, dtype: str) -> Expr:
-        return self.builder.let(tirx.BufferLoad(*self._view(dtype)))
-
-    def store(self, value: Expr) -> None:
-        buffer, indices = self._view(str(value.ty.dtype))
-        self.builder.emit(tirx.BufferStore(buffer, value, indices))
-
-    def integer(self, position: Expr) -> Expr:
-        """Read an index from an array of int32."""
-        return index((self + 4 * position).load("int32"))
-
-    def prefetch(self) -> None:
-        """Ask for the cache line. The address need not be mapped."""
-        read, keep_in_every_level, data = 0, 3, 1
-        call = tirx.call_llvm_intrin(
-            "void", _identifier("llvm.prefetch"), self.address, read, keep_in_every_level, data
-        )
-        self.builder.emit(tirx.Evaluate(call))
-
-    def _view(self, dtype: str) -> tuple[Any, list[Expr]]:
-        element, _, count = dtype.partition("x")
-        lanes = int(count or 1)
-        buffer = tirx.decl_buffer((lanes,), element, "view", data_alignment=1, layout=None)
-        self.builder.emit(tirx.DeclBuffer(buffer, data=self.address))
-        return buffer, [tirx.Ramp(0, 1, lanes) if lanes > 1 else 0]
-
-
-class Register:
-    """A mutable value, which LLVM keeps in a machine register where it can."""
-
-    def __init__(self, builder: "Builder", initial: Expr) -> None:
-        self._builder = builder
-        self._buffer = builder.allocate("register", 1, initial.ty.dtype)
-        self.value = initial
-
-    @property
-    def value(self) -> Expr:
-        return self._builder.let(tirx.BufferLoad(self._buffer, [0]))
-
-    @value.setter
-    def value(self, value: Expr) -> None:
-        self._builder.emit(tirx.BufferStore(self._buffer, value, [0]))
-
-
-class Builder(BaseBuilder[Pointer]):
-    """For a CPU."""
-
-    def tensor(self, name: str, shape: Sequence[Expr], dtype: str) -> Pointer:
-        buffer = tirx.decl_buffer([index(extent) for extent in shape], dtype, name, data_alignment=1, layout=None)
-        self._parameters.append(buffer)
-        return Pointer(self, self.let(tirx.handle_add_byte_offset(buffer.data, index(0))))
-
-    def scalar(self, name: str) -> Expr:
-        self._parameters.append(size(name))
-        return self._parameters[-1]
-
-    def pin(self, pointer: Pointer) -> Pointer:
-        """Compute an address here, once."""
-        return Pointer(self, self.let(pointer.address))
-
-    def choose(self, which: Expr, options: Sequence[Pointer]) -> Pointer:
-        """Return `options[which]`."""
-        address = choose(which, [tirx.reinterpret("uint64", option.address) for option in options])
-        return Pointer(self, self.let(tirx.reinterpret("handle", address.astype("uint64"))))
-
-    def register(self, initial: Expr) -> Register:
-        return Register(self, initial)
-
-    def stack(self, count: int) -> Pointer:
-        """Reserve bytes from the start of a cache line, on the stack of the thread that runs the current scope."""
-        start = Pointer(self, self.allocate("stack", count + 64, "uint8").data)
-        return self.pin(start + (-index(tirx.reinterpret("uint64", start.address)) & 63))
-
-    def allocate(self, name: str, count: int, dtype: str) -> Any:
-        buffer = tirx.decl_buffer((count,), dtype, name, scope="local", layout=None)
-        # Without the annotation, TVM takes the memory from its heap.
-        self.emit(tirx.AllocBuffer(buffer, annotations={"disable_lower_builtin": tirx.IntImm("bool", 1)}))
-        return buffer
-
-    def loop(self, count: Expr, keep: bool = False) -> AbstractContextManager[Expr]:
-        """With `keep`, hide a constant count from LLVM, so that it does not unroll the loop away."""
-        if keep:
-            count = intrinsic("float32", "llvm.arithmetic.fence", tirx.const(count, "float32")).astype("uint8")
-        return self._loop(count, tirx.ForKind.SERIAL)
-
-    def parallel(self, count: Expr) -> AbstractContextManager[Expr]:
-        """Share iterations among the threads of `threads.c`, in no fixed way."""
-        count = self.let(index(count))
-        self.emit(tirx.Evaluate(tirx.call_extern("int32", "precast_expect_tasks", count.astype("int32"))))
-        return self._loop(count, tirx.ForKind.PARALLEL)
-
-    def threads(self) -> Expr:
-        """How many threads share a parallel loop. It may decide the size of tasks, but never the order of a sum."""
-        return self.let(index(tirx.call_extern("int32", "precast_count_threads")))
-
-    @contextmanager
-    def parallel_rows(self, rows: Expr, rows_a_task: int = 8) -> Iterator[Expr]:
-        """Loop over rows of cheap work: a few of them stay on the calling thread."""
-        with self.parallel(pieces(rows, rows_a_task)) as task:
-            first = self.let(task * rows_a_task)
-            with self.loop(smaller(rows - first, rows_a_task)) as row:
-                yield self.let(first + row)
-
-    def chunks(self, total: int, chunk: int) -> Iterator[tuple[Expr, int]]:
-        """Yield a start and a length inside a loop over the full chunks, then once more for any rest."""
-        full, rest = divmod(total, chunk)
-        if full:
-            with self.loop(full) as position:
-                yield self.let(position * chunk), chunk
-        if rest:
-            yield index(full * chunk), rest
-
-    @contextmanager
-    def _loop(self, count: Expr, kind: Any) -> Iterator[Expr]:
-        variable, count = size("i"), self.let(index(count))
-        self._scopes.append([])
-        yield variable
-        body = self._close()
-        self.emit(tirx.For(variable, index(0), count, kind, body))

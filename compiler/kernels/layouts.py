@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Any, Generic, cast
 
 from precast.compiler.formats import GROUP, LINE, Packing, round_up
-from precast.compiler.kernels.builder import Address, BaseBuilder, Expr
+from precast.compiler.kernels.builder import Address, BaseBuilder, Expr, quotient, size
 from precast.models.ops import DeltaState, Linear, PageShape
 
 PAGE_TOKENS = 16
+KEYS, VALUES = 0, 1
 
 _ELEMENTS = {"f32": ("float32", 4), "f16": ("float16", 2), "bf16": ("bfloat16", 2), "q8": ("int8", 1)}
 
@@ -62,6 +63,23 @@ class PageLayout(PageShape):
     def page_bytes(self) -> int:
         # An odd number of lines, or one head's slabs would all fall in the same few sets of a processor's cache.
         return self.layers * self.heads * self.slab_bytes | LINE
+
+
+@dataclass(frozen=True)
+class BaseSlab(Generic[Address]):
+    """One head of one layer in one page. A `slot` is a position within the page, and a `side` is KEYS or VALUES."""
+
+    layout: PageLayout
+    start: Address
+
+    def element(self, side: int, slot: Expr, dimension: Expr) -> Address:
+        layout = self.layout
+        at = dimension * PAGE_TOKENS + slot if side == KEYS else slot * layout.padded_size + dimension
+        return cast(Address, self.start + (side * layout.half_bytes + at * layout.element_bytes))
+
+    def scale(self, side: int, slot: Expr, dimension: Expr) -> Address:
+        layout, group = self.layout, side * self.layout.scale_groups + quotient(dimension, GROUP)
+        return cast(Address, self.start + (layout.sides * layout.half_bytes + 4 * (group * PAGE_TOKENS + slot)))
 
 
 def state_bytes(count: int, *extents: int) -> int:
@@ -133,3 +151,14 @@ class LinearTensors(Generic[Address]):
         self.operands = [builder.operand(tokens, operand) for operand in others]
         self.widths = [packing.rows for packing in packings[:: self.layers]]
         self.outputs = [builder.tensor("outputs", (tokens, width), "float32") for width in self.widths]
+
+
+class SequenceTensors(Generic[Address]):
+    """The parameters of an attention kernel that follow its pool."""
+
+    def __init__(self, builder: BaseBuilder[Address]) -> None:
+        self.count, self.table_width = size("sequences"), size("table_width")
+        self.starts = builder.tensor("query_starts", (size("starts"),), "int32")
+        self.lengths = builder.tensor("kv_lengths", (self.count,), "int32")
+        self.table = builder.tensor("page_table", (self.count, self.table_width), "int32")
+        self.layer = builder.scalar("layer")

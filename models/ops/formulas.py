@@ -107,6 +107,11 @@ def clamp(x: Formula, limit: float) -> Formula:
     return at_most(at_least(x, -limit), limit)
 
 
+def _polynomial(x: Formula, coefficients: Sequence[float]) -> Term:
+    """Evaluate by Horner's rule, given the constant term first."""
+    return fma(_polynomial(x, coefficients[1:]), x, coefficients[0]) if coefficients[1:] else coefficients[0]
+
+
 def sigmoid(x: Formula) -> Formula:
     return 1 / (exp(-x) + 1)
 
@@ -118,6 +123,13 @@ def tanh(x: Formula) -> Formula:
 
 def silu(x: Formula) -> Formula:
     return x / (exp(-x) + 1)
+
+
+def softplus(x: Formula) -> Formula:
+    """max(x, 0) + log(1 + small), by a series that never rounds 1 + small."""
+    small = exp(at_most(x, -x))
+    ratio = small / (small + 2)
+    return fma(_polynomial(ratio * ratio, [2 / degree for degree in range(1, 17, 2)]), ratio, at_least(x, 0))
 
 
 def gelu_tanh(x: Formula) -> Formula:
@@ -133,7 +145,7 @@ def gelu(x: Formula) -> Formula:
     """
     magnitude = at_least(x, -x)
     ratio = 1 / fma(magnitude, 0.3275911 / math.sqrt(2), 1)
-    series: Term = -1.061405429 / 2
-    for term in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
-        series = fma(series, ratio, -term / 2)
+    series = _polynomial(
+        ratio, [-term / 2 for term in (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)]
+    )
     return fma(magnitude, series * ratio * exp(x * -0.5 * x), at_least(x, 0))

@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from tvm import tirx
 
 from precast.compiler.formats import GROUP, round_up
-from precast.compiler.kernels.builder import Builder, Expr, Pointer, quotient
+from precast.compiler.kernels.builder import Expr, quotient
+from precast.compiler.kernels.cpu.builder import Builder, Pointer
 from precast.compiler.kernels.cpu.primitives import (
     LANES,
     ROUNDER,

@@ -23,22 +23,11 @@ from itertools import product
 from tvm import tirx
 
 from precast.compiler.formats import LINE
-from precast.compiler.kernels.builder import (
-    Builder,
-    Expr,
-    Pointer,
-    PrimFunc,
-    Register,
-    larger,
-    pieces,
-    quotient,
-    remainder,
-    size,
-    smaller,
-)
+from precast.compiler.kernels.builder import Expr, PrimFunc, larger, pieces, quotient, remainder, size, smaller
+from precast.compiler.kernels.cpu.builder import Builder, Pointer, Register
 from precast.compiler.kernels.cpu.functions import exp
 from precast.compiler.kernels.cpu.instructions import InstructionSet
-from precast.compiler.kernels.cpu.pages import KEYS, VALUES, Pool, Slab
+from precast.compiler.kernels.cpu.pages import Pool, Slab
 from precast.compiler.kernels.cpu.primitives import (
     FLOATS,
     LANES,
@@ -54,7 +43,7 @@ from precast.compiler.kernels.cpu.primitives import (
     splat,
 )
 from precast.compiler.kernels.cpu.runs import Runs
-from precast.compiler.kernels.layouts import PAGE_TOKENS, PageLayout
+from precast.compiler.kernels.layouts import KEYS, PAGE_TOKENS, VALUES, PageLayout, SequenceTensors
 
 BLOCK = 128
 BLOCK_PAGES = BLOCK // PAGE_TOKENS
@@ -83,28 +72,25 @@ class Source:
 def attention(
     instructions: InstructionSet, layout: PageLayout, heads: int, scale: float, window: int | None = None
 ) -> PrimFunc:
-    builder, tokens, sequences, table_width = Builder(), size("tokens"), size("sequences"), size("table_width")
+    builder, tokens = Builder(), size("tokens")
     width, group = heads * layout.head_size, heads // layout.heads
     queries = builder.tensor("queries", (tokens, width), "float32")
     pool = Pool(builder, layout)
-    starts = builder.tensor("query_starts", (size("starts"),), "int32")
-    lengths = builder.tensor("kv_lengths", (sequences,), "int32")
-    table = builder.tensor("page_table", (sequences, table_width), "int32")
-    layer = builder.scalar("layer")
+    sequences = SequenceTensors(builder)
     outputs = builder.tensor("outputs", (tokens, width), "float32")
 
     run_tokens = max(TASK_ROWS // group, 1)
-    runs = Runs(starts, sequences, run_tokens)
+    runs = Runs(sequences.starts, sequences.count, run_tokens)
     with builder.parallel(runs.count * layout.heads) as number:
         head = builder.let(quotient(number, runs.count))
         sequence, first = runs.find(remainder(number, runs.count))
-        remaining = builder.let(starts.integer(sequence + 1) - first)
+        remaining = builder.let(sequences.starts.integer(sequence + 1) - first)
         task = Task(
             instructions,
             pool,
-            slab=builder.let(layer * layout.heads + head),
-            pages=builder.pin(table + 4 * sequence * table_width),
-            first_position=builder.let(lengths.integer(sequence) - remaining),
+            slab=builder.let(sequences.layer * layout.heads + head),
+            pages=builder.pin(sequences.table + 4 * sequence * sequences.table_width),
+            first_position=builder.let(sequences.lengths.integer(sequence) - remaining),
             rows=builder.let(smaller(remaining, run_tokens) * group),
             max_rows=run_tokens * group,
             group=group,

@@ -1,7 +1,8 @@
 """A kernel that does nothing but read, to measure the memory bandwidth that bounds decoding."""
 
 from precast.compiler.formats import LINE
-from precast.compiler.kernels.builder import Builder, PrimFunc, size
+from precast.compiler.kernels.builder import PrimFunc, size
+from precast.compiler.kernels.cpu.builder import Builder
 from precast.compiler.kernels.cpu.linear import PREFETCH_DISTANCE
 from precast.compiler.kernels.cpu.primitives import constant
 

@@ -14,19 +14,9 @@ A sum of squares is taken as in `rows.py`.
 from tvm import tirx
 
 from precast.compiler.formats import LINE, round_up
-from precast.compiler.kernels.builder import (
-    Builder,
-    Expr,
-    Pointer,
-    PrimFunc,
-    index,
-    pieces,
-    quotient,
-    remainder,
-    size,
-    smaller,
-)
-from precast.compiler.kernels.cpu.functions import exp, sigmoid, softplus
+from precast.compiler.kernels.builder import Expr, PrimFunc, pieces, quotient, remainder, size, smaller
+from precast.compiler.kernels.cpu.builder import Builder, Pointer, index
+from precast.compiler.kernels.cpu.functions import apply, exp
 from precast.compiler.kernels.cpu.instructions import InstructionSet
 from precast.compiler.kernels.cpu.primitives import (
     FLOATS,
@@ -46,6 +36,7 @@ from precast.compiler.kernels.cpu.primitives import (
 )
 from precast.compiler.kernels.cpu.states import Slots, Turn
 from precast.compiler.kernels.layouts import StateLayout
+from precast.models.ops.formulas import sigmoid, softplus
 
 BLOCK_TOKENS = 32
 
@@ -147,9 +138,9 @@ class _Generator:
         builder, sources = self.builder, (self.decays + 4 * token * self.decay_count, self.decay_bias)
         inputs, bias = (load_padded(source + 4 * first, count, lanes=lanes) for source in sources)
         if self.floor is None:
-            exponent = builder.let(multiply(softplus(builder, inputs + bias), negate(rate)))
+            exponent = builder.let(multiply(apply(builder, softplus, inputs + bias), negate(rate)))
         else:
-            exponent = builder.let(multiply(sigmoid(builder, multiply(inputs + bias, rate)), self.floor))
+            exponent = builder.let(multiply(apply(builder, sigmoid, multiply(inputs + bias, rate)), self.floor))
         return builder.let(select(exponent < like(FORGOTTEN, exponent), like(0.0, exponent), exp(builder, exponent)))
 
     def update(self, strips: Pointer, column: Expr, width: int, token: Expr, at: Expr) -> None:
@@ -170,7 +161,9 @@ class _Generator:
                 for total, cell in zip(halves[offset], cells(start + offset), strict=True):
                     total.value = fma(key, cell.load(FLOATS), total.value)
 
-        strength = sigmoid(builder, (self.strengths + 4 * (token * layout.value_heads + self.head)).load("float32"))
+        strength = apply(
+            builder, sigmoid, (self.strengths + 4 * (token * layout.value_heads + self.head)).load("float32")
+        )
         first = builder.let(self.head * layout.value_size + column)
         values = self.mixed + 4 * (token * layout.channels + 2 * layout.key_heads * layout.key_size + first)
         changes = [

@@ -1,7 +1,8 @@
 """Gathering rows from a packed matrix, so that a tied output head needs no second copy."""
 
 from precast.compiler.formats import GROUP, STEPS, TILE_ROWS, Packing
-from precast.compiler.kernels.builder import Builder, Pointer, PrimFunc, quotient, remainder, size
+from precast.compiler.kernels.builder import PrimFunc, quotient, remainder, size
+from precast.compiler.kernels.cpu.builder import Builder, Pointer
 from precast.compiler.kernels.cpu.instructions import InstructionSet
 from precast.compiler.kernels.cpu.primitives import LANES, bits_as, convert, fma, multiply, vector
 from precast.compiler.kernels.cpu.weights import FloatPanel, IntegerPanel

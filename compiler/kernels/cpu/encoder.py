@@ -3,29 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from precast.compiler.kernels.builder import (
-    Builder,
-    Expr,
-    Pointer,
-    PrimFunc,
-    pieces,
-    quotient,
-    remainder,
-    size,
-    smaller,
-)
+from precast.compiler.kernels.builder import Expr, PrimFunc, pieces, quotient, remainder, size, smaller
+from precast.compiler.kernels.cpu.builder import Builder, Pointer
 from precast.compiler.kernels.cpu.functions import exp
 from precast.compiler.kernels.cpu.instructions import InstructionSet
-from precast.compiler.kernels.cpu.primitives import (
-    FLOATS,
-    LANES,
-    constant,
-    divide,
-    fma,
-    maximum,
-    multiply,
-    splat,
-)
+from precast.compiler.kernels.cpu.primitives import FLOATS, LANES, constant, divide, fma, maximum, multiply, splat
 
 VECTOR_BYTES = 4 * LANES
 

@@ -7,18 +7,12 @@ does not depend on the other tokens of its expert. The slots are mixed in order,
 from collections.abc import Sequence
 
 from precast.compiler.formats import Packing
-from precast.compiler.kernels.builder import Builder, Expr, Pointer, PrimFunc, index, quotient, remainder, size, smaller
+from precast.compiler.kernels.builder import Expr, PrimFunc, quotient, remainder, size, smaller
 from precast.compiler.kernels.cpu import activations, functions
+from precast.compiler.kernels.cpu.builder import Builder, Pointer, index
 from precast.compiler.kernels.cpu.instructions import InstructionSet
 from precast.compiler.kernels.cpu.linear import BLOCK_TOKENS, Tiles
-from precast.compiler.kernels.cpu.primitives import (
-    FLOATS,
-    LANES,
-    constant,
-    first_lanes,
-    fma,
-    vector,
-)
+from precast.compiler.kernels.cpu.primitives import FLOATS, LANES, constant, first_lanes, fma, vector
 from precast.compiler.kernels.layouts import Plan
 from precast.models.ops import Experts, plan_width, slot_width
 

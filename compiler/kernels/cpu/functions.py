@@ -7,7 +7,8 @@ from functools import partial
 import numpy as np
 from tvm import tirx
 
-from precast.compiler.kernels.builder import Builder, Expr
+from precast.compiler.kernels.builder import Expr
+from precast.compiler.kernels.cpu.builder import Builder
 from precast.compiler.kernels.cpu.primitives import (
     ROUNDER,
     bits_as,
@@ -82,15 +83,6 @@ def cos_and_sin(builder: Builder, angle: Expr) -> tuple[Expr, Expr]:
     return turned_sine(quarter + like(1, quarter)), turned_sine(quarter)
 
 
-def softplus(builder: Builder, x: Expr) -> Expr:
-    """max(x, 0) + log(1 + small), by a series that never rounds 1 + small."""
-    x = builder.let(x)
-    small = exp(builder, minimum(negate(x), x))
-    ratio = builder.let(divide(small, small + like(2.0, x)))
-    series = _polynomial(builder.let(multiply(ratio, ratio)), [2 / degree for degree in range(1, 17, 2)])
-    return builder.let(fma(series, ratio, maximum(0.0, x)))
-
-
 def evaluate(builder: Builder, formula: Formula, operands: Sequence[Expr]) -> Expr:
     """The operands have the same number of lanes."""
     primitives: dict[formulas.Primitive, Callable[..., Expr]] = {
@@ -107,9 +99,5 @@ def evaluate(builder: Builder, formula: Formula, operands: Sequence[Expr]) -> Ex
     return formula.evaluate(operands, lambda number: like(number, operands[0]), primitives, builder.let)
 
 
-def sigmoid(builder: Builder, x: Expr) -> Expr:
-    return evaluate(builder, formulas.sigmoid(formulas.operand(0)), [x])
-
-
-def silu(builder: Builder, x: Expr) -> Expr:
-    return evaluate(builder, formulas.silu(formulas.operand(0)), [x])
+def apply(builder: Builder, function: Callable[[Formula], Formula], x: Expr) -> Expr:
+    return evaluate(builder, function(formulas.operand(0)), [builder.let(x)])

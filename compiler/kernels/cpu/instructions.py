@@ -6,8 +6,9 @@ Integer sums are exact, so each set may take them in any order.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from precast.compiler.kernels.builder import Builder, Expr, Pointer, intrinsic
+from precast.compiler.kernels.builder import Expr
 from precast.compiler.kernels.cpu import activations
+from precast.compiler.kernels.cpu.builder import Builder, Pointer, intrinsic
 from precast.compiler.kernels.cpu.primitives import bits_as, constant, convert, like, shuffle, splat, vector
 
 Codes = Callable[[Expr, int, int], Expr]

@@ -10,24 +10,14 @@ from contextlib import contextmanager
 from tvm import tirx
 
 from precast.compiler.formats import round_up
-from precast.compiler.kernels.builder import (
-    Builder,
-    Expr,
-    Pointer,
-    PrimFunc,
-    index,
-    pieces,
-    quotient,
-    remainder,
-    size,
-    smaller,
-)
+from precast.compiler.kernels.builder import Expr, PrimFunc, pieces, quotient, remainder, size, smaller
 from precast.compiler.kernels.cpu.attention import BLOCK, Source, Task
+from precast.compiler.kernels.cpu.builder import Builder, Pointer, index
 from precast.compiler.kernels.cpu.instructions import InstructionSet
-from precast.compiler.kernels.cpu.pages import KEYS, Pool
+from precast.compiler.kernels.cpu.pages import Pool
 from precast.compiler.kernels.cpu.primitives import FLOATS, LANES, transpose
 from precast.compiler.kernels.cpu.runs import Runs
-from precast.compiler.kernels.layouts import PAGE_TOKENS, PageLayout
+from precast.compiler.kernels.layouts import KEYS, PAGE_TOKENS, PageLayout, SequenceTensors
 
 TASK_ROWS = 48
 """With keys of 576 dimensions, these rows and a block of the cache fill most of an L2 cache of 512 KiB."""
@@ -38,26 +28,23 @@ SQUARE = 8
 
 
 def latent_attention(instructions: InstructionSet, layout: PageLayout, heads: int, scale: float) -> PrimFunc:
-    builder, tokens, sequences, table_width = Builder(), size("tokens"), size("sequences"), size("table_width")
+    builder, tokens = Builder(), size("tokens")
     queries = builder.tensor("queries", (tokens, heads * layout.head_size), "float32")
     pool = Pool(builder, layout)
-    starts = builder.tensor("query_starts", (size("starts"),), "int32")
-    lengths = builder.tensor("kv_lengths", (sequences,), "int32")
-    table = builder.tensor("page_table", (sequences, table_width), "int32")
-    layer = builder.scalar("layer")
+    sequences = SequenceTensors(builder)
     outputs = builder.tensor("outputs", (tokens, heads * layout.latent), "float32")
 
     run_rows = _share_rows(builder, tokens * heads)
-    runs = Runs(starts, sequences, run_rows, heads)
+    runs = Runs(sequences.starts, sequences.count, run_rows, heads)
     with builder.parallel(runs.count) as number:
         sequence, first = runs.find(number)
-        token, end = builder.let(quotient(first, heads)), starts.integer(sequence + 1)
+        token, end = builder.let(quotient(first, heads)), sequences.starts.integer(sequence + 1)
         task = _LatentTask(
             instructions,
             pool,
-            slab=layer,
-            pages=builder.pin(table + 4 * sequence * table_width),
-            first_position=builder.let(lengths.integer(sequence) - (end - token)),
+            slab=sequences.layer,
+            pages=builder.pin(sequences.table + 4 * sequence * sequences.table_width),
+            first_position=builder.let(sequences.lengths.integer(sequence) - (end - token)),
             first_row=builder.let(remainder(first, heads)),
             rows=builder.let(smaller(end * heads - first, run_rows)),
             max_rows=TASK_ROWS,

@@ -10,20 +10,9 @@ from itertools import accumulate
 from tvm import tirx
 
 from precast.compiler.formats import TILE_ROWS, Packing, round_up
-from precast.compiler.kernels.builder import (
-    Builder,
-    Expr,
-    Pointer,
-    PrimFunc,
-    choose,
-    index,
-    pieces,
-    quotient,
-    remainder,
-    size,
-    smaller,
-)
+from precast.compiler.kernels.builder import Expr, PrimFunc, choose, pieces, quotient, remainder, size, smaller
 from precast.compiler.kernels.cpu import activations
+from precast.compiler.kernels.cpu.builder import Builder, Pointer, index
 from precast.compiler.kernels.cpu.functions import evaluate
 from precast.compiler.kernels.cpu.instructions import InstructionSet
 from precast.compiler.kernels.cpu.primitives import first_lanes, load_padded, vector

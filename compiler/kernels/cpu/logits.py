@@ -4,8 +4,9 @@ import math
 
 from tvm import tirx
 
-from precast.compiler.kernels.builder import Builder, Expr, PrimFunc, index, quotient, size, smaller
+from precast.compiler.kernels.builder import Expr, PrimFunc, quotient, size, smaller
 from precast.compiler.kernels.cpu import functions
+from precast.compiler.kernels.cpu.builder import Builder, index
 from precast.compiler.kernels.cpu.primitives import (
     FLOATS,
     LANES,

@@ -1,33 +1,15 @@
 """Reading and writing the paged cache, whose layout is in `PageLayout`."""
 
-from dataclasses import dataclass
-
 from precast.compiler.formats import GROUP
-from precast.compiler.kernels.builder import Builder, Expr, Pointer, PrimFunc, quotient, remainder, size
+from precast.compiler.kernels.builder import Expr, PrimFunc, quotient, remainder, size
 from precast.compiler.kernels.cpu.activations import quantize_group
+from precast.compiler.kernels.cpu.builder import Builder, Pointer
 from precast.compiler.kernels.cpu.primitives import LANES, convert, load_floats, load_padded, multiply, narrow, shuffle
 from precast.compiler.kernels.cpu.rope import rotate_head, write_rotation
-from precast.compiler.kernels.layouts import PAGE_TOKENS, PageLayout
-
-KEYS, VALUES = 0, 1
+from precast.compiler.kernels.layouts import KEYS, PAGE_TOKENS, VALUES, BaseSlab, PageLayout
 
 
-@dataclass(frozen=True)
-class Slab:
-    """One head of one layer in one page. A `slot` is a position within the page."""
-
-    layout: PageLayout
-    start: Pointer
-
-    def element(self, side: int, slot: Expr, dimension: Expr) -> Pointer:
-        layout = self.layout
-        at = dimension * PAGE_TOKENS + slot if side == KEYS else slot * layout.padded_size + dimension
-        return self.start.at(side * layout.half_bytes + at * layout.element_bytes)
-
-    def scale(self, side: int, slot: Expr, dimension: Expr) -> Pointer:
-        group = side * self.layout.scale_groups + quotient(dimension, GROUP)
-        return self.start.at(self.layout.sides * self.layout.half_bytes + 4 * (group * PAGE_TOKENS + slot))
-
+class Slab(BaseSlab[Pointer]):
     def keys(self, dimension: Expr) -> Expr:
         """Read one dimension of the keys of all 16 positions."""
         return self.read(KEYS, 0, dimension, LANES)

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable
 
 from tvm import tirx
 
-from precast.compiler.kernels.builder import Builder, Expr, Pointer, intrinsic
+from precast.compiler.kernels.builder import Expr
+from precast.compiler.kernels.cpu.builder import Builder, Pointer, intrinsic
 
 LANES = 16
 """The width in which sums are defined. LLVM splits it into registers."""

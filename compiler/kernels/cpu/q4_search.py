@@ -9,7 +9,8 @@ import math
 from dataclasses import dataclass
 
 from precast.compiler.formats import GROUP, LINE, STEPS, TILE_ROWS
-from precast.compiler.kernels.builder import Builder, Expr, Pointer, PrimFunc, size
+from precast.compiler.kernels.builder import Expr, PrimFunc, size
+from precast.compiler.kernels.cpu.builder import Builder, Pointer
 from precast.compiler.kernels.cpu.primitives import (
     FLOATS,
     LANES,

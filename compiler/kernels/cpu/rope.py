@@ -1,6 +1,7 @@
 """Rotary position embedding. Dimension i of a head turns with dimension i + half, as in transformers."""
 
-from precast.compiler.kernels.builder import Builder, Expr, Pointer, PrimFunc, size
+from precast.compiler.kernels.builder import Expr, PrimFunc, size
+from precast.compiler.kernels.cpu.builder import Builder, Pointer
 from precast.compiler.kernels.cpu.functions import cos_and_sin
 from precast.compiler.kernels.cpu.primitives import (
     LANES,

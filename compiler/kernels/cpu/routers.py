@@ -9,8 +9,9 @@ import math
 from tvm import tirx
 
 from precast.compiler.formats import round_up
-from precast.compiler.kernels.builder import Builder, Expr, PrimFunc, index, size
+from precast.compiler.kernels.builder import Expr, PrimFunc, size
 from precast.compiler.kernels.cpu import functions
+from precast.compiler.kernels.cpu.builder import Builder, index
 from precast.compiler.kernels.cpu.primitives import (
     LANES,
     bits_as,
@@ -27,6 +28,7 @@ from precast.compiler.kernels.cpu.primitives import (
     splat,
     vector,
 )
+from precast.models.ops.formulas import sigmoid
 
 _INTEGERS = vector("int32", LANES)
 _INFINITY_BITS = 0x7F800000
@@ -129,7 +131,7 @@ def route_in_groups(experts: int, chosen: int, renormalize: bool, groups: int, k
     with builder.parallel_rows(tokens) as token:
         ranking, sigmoids = _Ranking(builder, experts), builder.stack(4 * round_up(experts, LANES))
         for start, count in builder.chunks(experts, LANES):
-            values = functions.sigmoid(builder, load_padded(inputs + 4 * (experts * token + start), count))
+            values = functions.apply(builder, sigmoid, load_padded(inputs + 4 * (experts * token + start), count))
             (sigmoids + 4 * start).store(values)
             ranking.enter(start, values + load_padded(bias + 4 * start, count), count)
         if kept < groups:

@@ -8,9 +8,10 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from precast.compiler.kernels.builder import Builder, Expr, Pointer, PrimFunc, quotient, size
+from precast.compiler.kernels.builder import Expr, PrimFunc, quotient, size
 from precast.compiler.kernels.cpu import activations, functions
 from precast.compiler.kernels.cpu.activations import Reader
+from precast.compiler.kernels.cpu.builder import Builder, Pointer
 from precast.compiler.kernels.cpu.primitives import (
     FLOATS,
     LANES,

@@ -1,6 +1,7 @@
 """Cutting the sequences of a step into tasks."""
 
-from precast.compiler.kernels.builder import Expr, Pointer, index, pieces
+from precast.compiler.kernels.builder import Expr, pieces
+from precast.compiler.kernels.cpu.builder import Pointer, index
 
 
 class Runs:

@@ -9,21 +9,12 @@ from itertools import accumulate
 
 from tvm import tirx
 
-from precast.compiler.kernels.builder import (
-    Builder,
-    Expr,
-    Pointer,
-    PrimFunc,
-    choose,
-    index,
-    quotient,
-    remainder,
-    size,
-    smaller,
-)
-from precast.compiler.kernels.cpu.functions import silu
+from precast.compiler.kernels.builder import Expr, PrimFunc, choose, quotient, remainder, size, smaller
+from precast.compiler.kernels.cpu.builder import Builder, Pointer, index
+from precast.compiler.kernels.cpu.functions import apply
 from precast.compiler.kernels.cpu.primitives import LANES, constant, fma, multiply, vector
 from precast.compiler.kernels.layouts import StateLayout
+from precast.models.ops.formulas import silu
 
 TASK_CHANNELS = 1024
 
@@ -105,7 +96,7 @@ def convolve(layout: StateLayout, widths: tuple[int, ...]) -> PrimFunc:
                 total = multiply(oldest, tap)
                 for values, tap in others:
                     total = fma(values, tap, total)
-                (destination + offset).store(silu(builder, builder.let(total)))
+                (destination + offset).store(apply(builder, silu, builder.let(total)))
         # Oldest first, so that in place a row is read before it is written.
         with builder.loop(kept) as row:
             latest = input_row(turn.count + row)

@@ -9,18 +9,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from precast.compiler.formats import (
-    BITS,
-    F32,
-    FLOAT_TYPES,
-    GROUP,
-    LINE,
-    STEPS,
-    TILE_ROWS,
-    Packing,
-)
-from precast.compiler.kernels.builder import Builder, Expr, Pointer, Register, index, quotient
+from precast.compiler.formats import BITS, F32, FLOAT_TYPES, GROUP, LINE, STEPS, TILE_ROWS, Packing
+from precast.compiler.kernels.builder import Expr, quotient
 from precast.compiler.kernels.cpu import activations
+from precast.compiler.kernels.cpu.builder import Builder, Pointer, Register, index
 from precast.compiler.kernels.cpu.instructions import Codes, InstructionSet
 from precast.compiler.kernels.cpu.primitives import (
     constant,

@@ -7,7 +7,7 @@ Then comes the float32 that undoes the scaling.
 from collections.abc import Callable
 
 from precast.compiler.formats import GROUP, round_up
-from precast.compiler.kernels.builder import Expr
+from precast.compiler.kernels.builder import Expr, smaller
 from precast.compiler.kernels.gpu.builder import Pointer, Thread
 from precast.compiler.kernels.gpu.primitives import (
     equal,
@@ -17,7 +17,6 @@ from precast.compiler.kernels.gpu.primitives import (
     pair_of,
     real,
     select,
-    smaller,
     word,
 )
 from precast.compiler.kernels.gpu.weights import PAIRS, RUN

@@ -18,9 +18,9 @@ from functools import reduce
 from tvm import tirx
 
 from precast.compiler.formats import round_up
-from precast.compiler.kernels.builder import Expr, PrimFunc, size
+from precast.compiler.kernels.builder import Expr, PrimFunc, pieces, quotient, remainder, size, smaller
 from precast.compiler.kernels.gpu.builder import Array, Builder, Pointer, Register, Thread
-from precast.compiler.kernels.gpu.pages import KEYS, VALUES, Pool, Slab
+from precast.compiler.kernels.gpu.pages import Pool, Slab
 from precast.compiler.kernels.gpu.primitives import (
     WARP,
     divide,
@@ -29,16 +29,12 @@ from precast.compiler.kernels.gpu.primitives import (
     fma,
     integer,
     maximum,
-    pieces,
-    quotient,
     real,
-    remainder,
     select,
-    smaller,
     to_bits,
     wide,
 )
-from precast.compiler.kernels.layouts import PAGE_TOKENS, PageLayout
+from precast.compiler.kernels.layouts import KEYS, PAGE_TOKENS, VALUES, PageLayout, SequenceTensors
 
 SPLITS = 8
 WARPS = 8
@@ -66,14 +62,11 @@ class _Softmax:
 
 
 def attend_splits(layout: PageLayout, heads: int, scale: float, window: int | None = None) -> PrimFunc:
-    builder, tokens, sequences, table_width = Builder(), size("tokens"), size("sequences"), size("table_width")
+    builder, tokens = Builder(), size("tokens")
     head_size, group, part = layout.head_size, heads // layout.heads, part_size(layout.head_size)
     queries = builder.tensor("queries", (tokens, heads * head_size), "float32")
     pool = Pool(builder, layout)
-    starts = builder.tensor("query_starts", (size("starts"),), "int32")
-    lengths = builder.tensor("kv_lengths", (sequences,), "int32")
-    table = builder.tensor("page_table", (sequences, table_width), "int32")
-    layer = builder.scalar("layer")
+    sequences = SequenceTensors(builder)
     outputs = builder.tensor("parts", (tokens, heads * SPLITS * part), "float32")
 
     most = max(OUTPUT_REGISTERS * QUARTER_LANES // round_up(head_size, WARP), 1)
@@ -81,7 +74,7 @@ def attend_splits(layout: PageLayout, heads: int, scale: float, window: int | No
     with builder.launch(tokens, heads // rows * SPLITS, warps=WARPS, resident_blocks=1) as thread:
         token, split = thread.x, builder.let(remainder(thread.y, SPLITS))
         first_head = builder.let(quotient(thread.y, SPLITS) * rows)
-        sequence, position = locate_token(thread, starts, lengths, integer(sequences), token)
+        sequence, position = locate_token(thread, sequences, token)
         last_page = builder.let(quotient(position, PAGE_TOKENS))
         first_part = (outputs + wide((token * heads + first_head) * SPLITS + split) * (4 * part)).pin()
         parts = [first_part + 4 * part * SPLITS * row for row in range(rows)]
@@ -93,8 +86,8 @@ def attend_splits(layout: PageLayout, heads: int, scale: float, window: int | No
         with builder.when(split * WARPS <= last_page):
             task = _Task(thread, layout, rows, window)
             task.load_queries(queries + 4 * head_size * (token * heads + first_head), scale)
-            pages = (table + 4 * sequence * integer(table_width)).pin()
-            slab = builder.let(layer * layout.heads + quotient(first_head, group))
+            pages = (sequences.table + 4 * sequence * integer(sequences.table_width)).pin()
+            slab = builder.let(sequences.layer * layout.heads + quotient(first_head, group))
             first_page = builder.let(split * WARPS + thread.warp)
             if window:
                 # Pages before the window have been freed, and are never read.
@@ -107,14 +100,14 @@ def attend_splits(layout: PageLayout, heads: int, scale: float, window: int | No
     return builder.finish()
 
 
-def locate_token(thread: Thread, starts: Pointer, lengths: Pointer, sequences: Expr, token: Expr) -> tuple[Expr, Expr]:
+def locate_token(thread: Thread, sequences: SequenceTensors[Pointer], token: Expr) -> tuple[Expr, Expr]:
     """Return a token's sequence, by counting those that end at or before it, and its position there."""
-    builder = thread.builder
+    builder, starts, total = thread.builder, sequences.starts, integer(sequences.count)
     count = builder.register(integer(0))
-    with builder.loop(pieces(sequences, WARP)) as turn:
-        count.value += integer(starts.integer(smaller(turn * WARP + thread.lane + 1, sequences)) <= token)
+    with builder.loop(pieces(total, WARP)) as turn:
+        count.value += integer(starts.integer(smaller(turn * WARP + thread.lane + 1, total)) <= token)
     sequence = thread.across_lanes(count.value, tirx.Add)
-    return sequence, builder.let(lengths.integer(sequence) - (starts.integer(sequence + 1) - token))
+    return sequence, builder.let(sequences.lengths.integer(sequence) - (starts.integer(sequence + 1) - token))
 
 
 class _Task:

@@ -1,8 +1,4 @@
-"""A way to write GPU kernels in TIR from plain Python functions.
-
-Python control flow unrolls at compile time. `launch` opens the code of one thread of a grid, and outside it `when`
-runs on the host.
-"""
+"""The builder of GPU kernels. `launch` opens the code of one thread of a grid, and outside it `when` is the host's."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -158,8 +154,7 @@ class Builder(BaseBuilder[Pointer]):
         return Pointer(self, buffer.data)
 
     def scalar(self, name: str) -> Expr:
-        self._parameters.append(tirx.Var(name, "int64"))
-        return integer(self._parameters[-1])
+        return integer(super().scalar(name))
 
     def choose(self, which: Expr, tensors: Sequence[Pointer]) -> Pointer:
         """Return `tensors[which]`, for parameters of one type."""

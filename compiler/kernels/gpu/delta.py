@@ -10,25 +10,13 @@ from itertools import accumulate
 from tvm import tirx
 
 from precast.compiler.formats import round_up
-from precast.compiler.kernels.builder import Expr, PrimFunc, size
+from precast.compiler.kernels.builder import Expr, PrimFunc, pieces, quotient, remainder, size, smaller
 from precast.compiler.kernels.gpu.builder import SHARED_BYTES, Array, Builder, Pointer, Thread
-from precast.compiler.kernels.gpu.functions import sigmoid, softplus
-from precast.compiler.kernels.gpu.primitives import (
-    WARP,
-    divide,
-    equal,
-    exp,
-    fma,
-    pieces,
-    quotient,
-    real,
-    remainder,
-    select,
-    smaller,
-    square_root,
-)
+from precast.compiler.kernels.gpu.functions import apply
+from precast.compiler.kernels.gpu.primitives import WARP, divide, equal, exp, fma, real, select, square_root
 from precast.compiler.kernels.gpu.states import Slots
 from precast.compiler.kernels.layouts import StateLayout
+from precast.models.ops.formulas import sigmoid, softplus
 
 _PHASES, _WARP_COLUMNS = 8, 4
 _ACROSS_PHASES = (4, 8, 16)
@@ -121,7 +109,9 @@ class _DeltaRule:
         column = head * layout.value_size + smaller(first_column + thread.lane, layout.value_size - 1)
         lines[start + self.value_at + thread.lane] = mixed.real(2 * side_width + column)
         with builder.when(equal(thread.lane, 0)):
-            lines[start + self.strength_at] = sigmoid(builder, self.strengths.real(token * layout.value_heads + head))
+            lines[start + self.strength_at] = apply(
+                builder, sigmoid, self.strengths.real(token * layout.value_heads + head)
+            )
 
     def normalized(self, thread: Thread, source: Pointer, rows: Sequence[Expr], factor: float) -> list[Expr]:
         builder, key_size, squares = self.builder, self.layout.key_size, real(0)
@@ -141,8 +131,8 @@ class _DeltaRule:
         )
         rate = builder.let(exp(self.log_rates.real(head)))
         if self.floor is None:
-            return builder.let(exp(real(0) - rate * softplus(builder, x)))
-        return builder.let(exp(real(self.floor) * sigmoid(builder, builder.let(rate * x))))
+            return builder.let(exp(real(0) - rate * apply(builder, softplus, x)))
+        return builder.let(exp(real(self.floor) * apply(builder, sigmoid, builder.let(rate * x))))
 
     def advance(self, thread: Thread, lines: Array, start: Expr, state: Array) -> Expr:
         """Take this lane's column through one token, and return its output."""

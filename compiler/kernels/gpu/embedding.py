@@ -1,9 +1,9 @@
 """Gathering rows from a packed matrix, so that a tied output head needs no second copy."""
 
 from precast.compiler.formats import GROUP, TILE_ROWS, Packing
-from precast.compiler.kernels.builder import PrimFunc, size
+from precast.compiler.kernels.builder import PrimFunc, quotient, remainder, size
 from precast.compiler.kernels.gpu.builder import Builder
-from precast.compiler.kernels.gpu.primitives import equal, floats_of, quotient, remainder, select, wide
+from precast.compiler.kernels.gpu.primitives import equal, floats_of, select, wide
 from precast.compiler.kernels.gpu.rows import WARPS
 from precast.compiler.kernels.gpu.weights import PAIRS, RUN, Share, open_tile
 

@@ -7,21 +7,11 @@ which experts were chosen: it launches as many blocks as there could be runs, an
 from collections.abc import Sequence
 
 from precast.compiler.formats import TILE_ROWS, Packing
-from precast.compiler.kernels.builder import Expr, PrimFunc, size
+from precast.compiler.kernels.builder import Expr, PrimFunc, pieces, quotient, remainder, size, smaller
 from precast.compiler.kernels.gpu import activations
 from precast.compiler.kernels.gpu.builder import Builder, Pointer
 from precast.compiler.kernels.gpu.linear import TILE_TOKENS, WARPS, BlockShape, Products
-from precast.compiler.kernels.gpu.primitives import (
-    equal,
-    fma,
-    integer,
-    pieces,
-    quotient,
-    real,
-    remainder,
-    smaller,
-    wide,
-)
+from precast.compiler.kernels.gpu.primitives import equal, fma, integer, real, wide
 from precast.compiler.kernels.gpu.weights import RUN
 from precast.compiler.kernels.layouts import Plan
 from precast.models.ops import Experts, plan_width, slot_width

@@ -15,10 +15,7 @@ from precast.compiler.kernels.gpu.primitives import (
     equal,
     exp,
     fma,
-    from_bits,
     integer,
-    log,
-    magnitude_bits,
     nearest,
     real,
     select,
@@ -50,13 +47,6 @@ def cos_and_sin(builder: Builder, angle: Expr) -> tuple[Expr, Expr]:
     return turned_sine(integer(quarters) + 1), turned_sine(integer(quarters))
 
 
-def softplus(builder: Builder, x: Expr) -> Expr:
-    small = builder.let(exp(real(0) - from_bits(magnitude_bits(x))))
-    rounded = builder.let(small + real(1))
-    # The last term puts back what rounding took from the logarithm's argument.
-    return at_least(x, 0) + (log(rounded) + divide(small - (rounded - real(1)), rounded))
-
-
 def evaluate(builder: Builder, formula: Formula, operands: Sequence[Expr]) -> Expr:
     primitives: dict[formulas.Primitive, Callable[..., Expr]] = {
         "add": tirx.Add,
@@ -72,9 +62,5 @@ def evaluate(builder: Builder, formula: Formula, operands: Sequence[Expr]) -> Ex
     return formula.evaluate(operands, real, primitives, builder.let)
 
 
-def sigmoid(builder: Builder, x: Expr) -> Expr:
-    return evaluate(builder, formulas.sigmoid(formulas.operand(0)), [x])
-
-
-def silu(builder: Builder, x: Expr) -> Expr:
-    return evaluate(builder, formulas.silu(formulas.operand(0)), [x])
+def apply(builder: Builder, function: Callable[[Formula], Formula], x: Expr) -> Expr:
+    return evaluate(builder, function(formulas.operand(0)), [builder.let(x)])

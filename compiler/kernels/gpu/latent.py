@@ -15,7 +15,7 @@ from functools import reduce
 from tvm import tirx
 
 from precast.compiler.formats import round_up
-from precast.compiler.kernels.builder import Expr, PrimFunc, size
+from precast.compiler.kernels.builder import Expr, PrimFunc, pieces, quotient, remainder, size, smaller
 from precast.compiler.kernels.gpu.attention import (
     LOWEST,
     OUTPUT_REGISTERS,
@@ -26,24 +26,9 @@ from precast.compiler.kernels.gpu.attention import (
     part_size,
 )
 from precast.compiler.kernels.gpu.builder import Builder, Pointer, Thread
-from precast.compiler.kernels.gpu.pages import KEYS, Pool, Slab
-from precast.compiler.kernels.gpu.primitives import (
-    WARP,
-    divide,
-    equal,
-    exp,
-    fma,
-    integer,
-    maximum,
-    pieces,
-    quotient,
-    real,
-    remainder,
-    select,
-    smaller,
-    wide,
-)
-from precast.compiler.kernels.layouts import PAGE_TOKENS, PageLayout
+from precast.compiler.kernels.gpu.pages import Pool, Slab
+from precast.compiler.kernels.gpu.primitives import WARP, divide, equal, exp, fma, integer, maximum, real, select, wide
+from precast.compiler.kernels.layouts import KEYS, PAGE_TOKENS, PageLayout, SequenceTensors
 
 WAVE = 32
 STRETCH = WARPS * PAGE_TOKENS
@@ -75,14 +60,11 @@ class _Generator:
     def __init__(self, layout: PageLayout, heads: int, scale: float) -> None:
         self.layout, self.heads, self.scale, self.splits = layout, heads, scale, split_count(heads)
         self.builder = builder = Builder()
-        tokens, sequences, table_width = size("tokens"), size("sequences"), size("table_width")
-        self.tokens, self.sequences, self.table_width = integer(tokens), integer(sequences), integer(table_width)
+        tokens = size("tokens")
+        self.tokens = integer(tokens)
         self.queries = builder.tensor("queries", (tokens, heads * layout.head_size), "float32")
         self.pool = Pool(builder, layout)
-        self.starts = builder.tensor("query_starts", (size("starts"),), "int32")
-        self.lengths = builder.tensor("kv_lengths", (sequences,), "int32")
-        self.table = builder.tensor("page_table", (sequences, table_width), "int32")
-        self.layer = builder.scalar("layer")
+        self.sequences = SequenceTensors(builder)
         self.parts = builder.tensor("parts", parts_shape(layout, heads), "float32")
         self.outputs = builder.tensor("outputs", (tokens, heads * layout.latent), "float32")
 
@@ -101,33 +83,34 @@ class _Generator:
 
     def attend(self, first_token: Expr, count: Expr) -> None:
         builder, layout, heads = self.builder, self.layout, self.heads
+        layer, table_width = self.sequences.layer, integer(self.sequences.table_width)
         columns = -(-layout.latent // _THREADS)
         rows = _even_piece(heads, min(max(OUTPUT_REGISTERS // columns, 1), _MOST_ROWS))
         # No sequence is longer than the table is wide.
-        splits = smaller(pieces(self.table_width, WARPS), self.splits)
+        splits = smaller(pieces(table_width, WARPS), self.splits)
         with builder.launch(count, -(-heads // rows) * splits, warps=WARPS, resident_blocks=1) as thread:
             token, split = builder.let(first_token + thread.x), builder.let(remainder(thread.y, splits))
             first_head = builder.let(quotient(thread.y, splits) * rows)
-            sequence, position = locate_token(thread, self.starts, self.lengths, self.sequences, token)
+            sequence, position = locate_token(thread, self.sequences, token)
             with builder.when(split * STRETCH <= position):
                 task = _Task(thread, layout, rows, columns, builder.let(smaller(heads - first_head, rows)))
                 queries = (self.queries + wide(token * heads + first_head) * (4 * layout.head_size)).pin()
                 with builder.loop(pieces(quotient(position, STRETCH) + 1 - split, self.splits)) as turn:
                     stretch = builder.let(split + turn * self.splits)
-                    pages = (self.table + 4 * (sequence * self.table_width + stretch * WARPS)).pin()
+                    pages = (self.sequences.table + 4 * (sequence * table_width + stretch * WARPS)).pin()
                     visible = builder.let(smaller(position + 1 - stretch * STRETCH, STRETCH))
                     own_page = smaller(thread.warp, quotient(visible - 1, PAGE_TOKENS))
-                    task.score(queries, self.scale, self.pool.slab(pages.integer(own_page), self.layer), visible)
+                    task.score(queries, self.scale, self.pool.slab(pages.integer(own_page), layer), visible)
                     task.weigh(visible)
                     with builder.when(thread.index < layout.latent), builder.loop(pieces(visible, PAGE_TOKENS)) as page:
-                        task.add_values(self.pool.slab(pages.integer(page), self.layer), page, visible)
+                        task.add_values(self.pool.slab(pages.integer(page), layer), page, visible)
                 task.write(self.part(thread, first_head, split).pin(), 4 * part_size(layout.latent) * self.splits)
 
     def merge(self, first_token: Expr, count: Expr) -> None:
         builder, latent = self.builder, self.layout.latent
         with builder.launch(count, self.heads, warps=min(-(-latent // WARP), WARPS)) as thread:
             token = builder.let(first_token + thread.x)
-            _, position = locate_token(thread, self.starts, self.lengths, self.sequences, token)
+            _, position = locate_token(thread, self.sequences, token)
             written, largest = smaller(quotient(position, STRETCH) + 1, self.splits), builder.register(real(LOWEST))
             with builder.loop(written) as split:
                 largest.value = maximum(largest.value, self.part(thread, thread.y, split).real(latent))

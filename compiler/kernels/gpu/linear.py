@@ -17,21 +17,11 @@ from itertools import accumulate
 from tvm import tirx
 
 from precast.compiler.formats import GROUP, TILE_ROWS, Packing
-from precast.compiler.kernels.builder import Expr, PrimFunc, size
+from precast.compiler.kernels.builder import Expr, PrimFunc, choose, pieces, quotient, remainder, size, smaller
 from precast.compiler.kernels.gpu import activations
 from precast.compiler.kernels.gpu.builder import Array, Builder, Pointer, Thread
 from precast.compiler.kernels.gpu.functions import evaluate
-from precast.compiler.kernels.gpu.primitives import (
-    integer,
-    multiply_tiles,
-    pick,
-    pieces,
-    quotient,
-    remainder,
-    smaller,
-    token_operand,
-    wide,
-)
+from precast.compiler.kernels.gpu.primitives import integer, multiply_tiles, token_operand, wide
 from precast.compiler.kernels.gpu.weights import RUN, Decode, Share, open_tile
 from precast.compiler.kernels.layouts import LinearTensors
 from precast.models.ops import Elementwise, Linear
@@ -152,9 +142,9 @@ class _Generator(Products):
         grid = pieces(self.tokens, block.token_tiles * TILE_TOKENS), panels
         with builder.launch(*grid, warps=WARPS, resident_blocks=block.resident_blocks) as thread:
             output = builder.let(sum((integer(thread.y >= first) for first in firsts[1:]), integer(0)))
-            first_tile = builder.let((thread.y - pick(output, firsts)) * tiles)
+            first_tile = builder.let((thread.y - choose(output, firsts)) * tiles)
             first_token = builder.let(thread.x * (block.token_tiles * TILE_TOKENS))
-            width = builder.let(pick(output, tensors.widths))
+            width = builder.let(choose(output, tensors.widths))
             # Spare tiles and spare tokens repeat the last.
             numbers = [builder.let(smaller(first_tile + tile, quotient(width - 1, TILE_ROWS))) for tile in range(tiles)]
             loaders = [

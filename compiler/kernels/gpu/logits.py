@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from precast.compiler.kernels.builder import Expr, PrimFunc, size
+from precast.compiler.kernels.builder import Expr, PrimFunc, pieces, size, smaller
 from precast.compiler.kernels.gpu.builder import Builder, Pointer, Thread
 from precast.compiler.kernels.gpu.primitives import (
     WARP,
@@ -24,10 +24,8 @@ from precast.compiler.kernels.gpu.primitives import (
     log,
     magnitude_bits,
     maximum,
-    pieces,
     real,
     select,
-    smaller,
     word,
 )
 

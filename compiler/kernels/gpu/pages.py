@@ -3,10 +3,8 @@
 Device memory starts with any bits, so nothing may depend on a slab's padding or on a slot that was never written.
 """
 
-from dataclasses import dataclass
-
 from precast.compiler.formats import GROUP
-from precast.compiler.kernels.builder import Expr, PrimFunc, size
+from precast.compiler.kernels.builder import Expr, PrimFunc, quotient, remainder, size, smaller
 from precast.compiler.kernels.gpu.activations import Reader
 from precast.compiler.kernels.gpu.builder import Builder, Pointer, Thread
 from precast.compiler.kernels.gpu.functions import cos_and_sin
@@ -23,41 +21,17 @@ from precast.compiler.kernels.gpu.primitives import (
     maximum,
     nearest,
     pair_of,
-    quotient,
     real,
-    remainder,
     select,
-    smaller,
     to_bits,
     wide,
     word,
 )
 from precast.compiler.kernels.gpu.rope import rotated
-from precast.compiler.kernels.layouts import PAGE_TOKENS, PageLayout
-
-KEYS, VALUES = 0, 1
+from precast.compiler.kernels.layouts import KEYS, PAGE_TOKENS, BaseSlab, PageLayout
 
 
-def _sides(layout: PageLayout) -> tuple[int, ...]:
-    return (KEYS,) if layout.latent else (KEYS, VALUES)
-
-
-@dataclass(frozen=True)
-class Slab:
-    """One head of one layer in one page. A `slot` is a position within the page."""
-
-    layout: PageLayout
-    start: Pointer
-
-    def element(self, side: int, slot: Expr, dimension: Expr) -> Pointer:
-        layout = self.layout
-        at = dimension * PAGE_TOKENS + slot if side == KEYS else slot * layout.padded_size + dimension
-        return self.start.at(at * layout.element_bytes).at(side * layout.half_bytes)
-
-    def scale(self, side: int, slot: Expr, dimension: Expr) -> Pointer:
-        group = side * self.layout.scale_groups + quotient(dimension, GROUP)
-        return self.start.at(4 * (group * PAGE_TOKENS + slot)).at(len(_sides(self.layout)) * self.layout.half_bytes)
-
+class Slab(BaseSlab[Pointer]):
     def read(self, side: int, slot: Expr, dimension: Expr) -> Expr:
         value = floats_of(self.element(side, slot, dimension).bits(self.layout.element_bytes), self.layout.element)[0]
         return value * self.scale(side, slot, dimension).real() if self.layout.scale_groups else value
@@ -121,7 +95,7 @@ def append(layout: PageLayout) -> PrimFunc:
     builder, tokens = Builder(), size("tokens")
     pool = Pool(builder, layout)
     shape = tokens, layout.heads * layout.head_size
-    sides = [builder.tensor(("keys", "values")[side], shape, "float32") for side in _sides(layout)]
+    sides = [builder.tensor(("keys", "values")[side], shape, "float32") for side in range(layout.sides)]
     slots = builder.tensor("slots", (tokens,), "int32")
     layer = builder.scalar("layer")
     with builder.launch(tokens, layout.heads, warps=len(sides)) as thread:
@@ -141,7 +115,7 @@ def copy_pages(layout: PageLayout) -> PrimFunc:
     with builder.launch(count, layout.layers * layout.heads, warps=1) as thread:
         source, old = pool.locate(sources.integer(thread.x), thread.y)
         destination, new = pool.locate(destinations.integer(thread.x), thread.y)
-        for side in _sides(layout):
+        for side in range(layout.sides):
             with thread.share(layout.head_size) as at:
                 destination.element(side, new, at).store(source.element(side, old, at).bits(element), element)
             if layout.scale_groups:

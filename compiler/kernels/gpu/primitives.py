@@ -39,22 +39,6 @@ def real(value: Expr) -> Expr:
     return value.astype("float32")
 
 
-def quotient(dividend: Expr, divisor: Expr) -> Expr:
-    return tirx.truncdiv(integer(dividend), integer(divisor))
-
-
-def remainder(dividend: Expr, divisor: Expr) -> Expr:
-    return tirx.truncmod(integer(dividend), integer(divisor))
-
-
-def pieces(total: Expr, piece: int) -> Expr:
-    return quotient(total + (piece - 1), piece)
-
-
-def smaller(first: Expr, second: Expr) -> Expr:
-    return tirx.Min(integer(first), integer(second))
-
-
 def equal(first: Expr, second: Expr) -> Expr:
     return tirx.EQ(integer(first), integer(second))
 
@@ -62,13 +46,6 @@ def equal(first: Expr, second: Expr) -> Expr:
 def select(condition: Expr, chosen: Expr, otherwise: Expr) -> Expr:
     """Both sides are computed."""
     return tirx.Select(condition, chosen, otherwise)
-
-
-def pick(which: Expr, options: Sequence[int]) -> Expr:
-    result = integer(options[-1])
-    for position in reversed(range(len(options) - 1)):
-        result = select(equal(which, position), integer(options[position]), result)
-    return result
 
 
 def maximum(first: Expr, second: Expr) -> Expr:

@@ -1,10 +1,10 @@
 """Rotary position embedding. Dimension i of a head turns with dimension i + half, as in transformers."""
 
-from precast.compiler.kernels.builder import Expr, PrimFunc, size
+from precast.compiler.kernels.builder import Expr, PrimFunc, remainder, size
 from precast.compiler.kernels.gpu.activations import Reader
 from precast.compiler.kernels.gpu.builder import Builder
 from precast.compiler.kernels.gpu.functions import cos_and_sin
-from precast.compiler.kernels.gpu.primitives import fma, real, remainder, select
+from precast.compiler.kernels.gpu.primitives import fma, real, select
 
 
 def rotated(read: Reader, dimension: Expr, half: int, cosine: Expr, sine: Expr) -> Expr:

@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from precast.compiler.kernels.builder import Expr, PrimFunc, size
+from precast.compiler.kernels.builder import Expr, PrimFunc, quotient, size, smaller
 from precast.compiler.kernels.gpu.builder import Array, Builder, Thread
-from precast.compiler.kernels.gpu.functions import sigmoid
+from precast.compiler.kernels.gpu.functions import apply
 from precast.compiler.kernels.gpu.primitives import (
     WARP,
     divide,
@@ -21,13 +21,12 @@ from precast.compiler.kernels.gpu.primitives import (
     integer,
     is_nan,
     maximum,
-    quotient,
     real,
     select,
-    smaller,
     to_bits,
     word,
 )
+from precast.models.ops.formulas import sigmoid
 
 _FIRST, _LAST = 0x7FFFFFFF, -0x7FFFFFFF
 """The key of a NaN, and one below that of any score."""
@@ -91,7 +90,7 @@ def route_in_groups(experts: int, chosen: int, renormalize: bool, groups: int, k
         logits, best = (inputs + 4 * experts * thread.x).pin(), builder.shared(chosen)
         keys = builder.shared(experts, "int32")
         with thread.share(experts) as expert:
-            keys[expert] = _key(builder.let(sigmoid(builder, logits.real(expert)) + bias.real(expert)))
+            keys[expert] = _key(builder.let(apply(builder, sigmoid, logits.real(expert)) + bias.real(expert)))
         builder.barrier()
         if kept < groups:
             _drop_groups(thread, keys, groups, experts // groups, kept)
@@ -100,7 +99,7 @@ def route_in_groups(experts: int, chosen: int, renormalize: bool, groups: int, k
             with builder.when(rank < chosen):
                 (choices + 4 * (thread.x * chosen + rank)).store(expert)
                 # Zero times the score carries a NaN of the bias into the share.
-                best[rank] = fma(_score(keys[expert]), 0, sigmoid(builder, logits.real(expert)))
+                best[rank] = fma(_score(keys[expert]), 0, apply(builder, sigmoid, logits.real(expert)))
         builder.barrier()
         with thread.share(chosen) as slot:
             share = best[slot]

@@ -7,19 +7,12 @@ from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
-from precast.compiler.kernels.builder import Expr, PrimFunc, size
+from precast.compiler.kernels.builder import Expr, PrimFunc, quotient, size
 from precast.compiler.kernels.gpu import activations
 from precast.compiler.kernels.gpu.activations import Reader
 from precast.compiler.kernels.gpu.builder import Builder, Thread
 from precast.compiler.kernels.gpu.functions import evaluate
-from precast.compiler.kernels.gpu.primitives import (
-    WARP,
-    divide,
-    fma,
-    quotient,
-    real,
-    square_root,
-)
+from precast.compiler.kernels.gpu.primitives import WARP, divide, fma, real, square_root
 from precast.models.ops import Elementwise
 
 WARPS = 8

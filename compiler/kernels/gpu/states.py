@@ -11,21 +11,12 @@ from itertools import accumulate
 
 from tvm import tirx
 
-from precast.compiler.kernels.builder import Expr, PrimFunc, size
+from precast.compiler.kernels.builder import Expr, PrimFunc, choose, pieces, size, smaller
 from precast.compiler.kernels.gpu.builder import Builder, Pointer
-from precast.compiler.kernels.gpu.functions import silu
-from precast.compiler.kernels.gpu.primitives import (
-    WARP,
-    equal,
-    fma,
-    integer,
-    pick,
-    pieces,
-    real,
-    smaller,
-    wide,
-)
+from precast.compiler.kernels.gpu.functions import apply
+from precast.compiler.kernels.gpu.primitives import WARP, equal, fma, integer, real, wide
 from precast.compiler.kernels.layouts import StateLayout
+from precast.models.ops.formulas import silu
 
 
 @dataclass(frozen=True)
@@ -79,7 +70,7 @@ def convolve(layout: StateLayout, widths: Sequence[int]) -> PrimFunc:
         inside = thread.y * WARP + thread.lane < layout.channels
         channel = builder.let(smaller(thread.y * WARP + thread.lane, layout.channels - 1))
         part = builder.let(sum((integer(channel >= first) for first in firsts[1:]), integer(0)))
-        width, column = builder.let(pick(part, widths)), builder.let(channel - pick(part, firsts))
+        width, column = builder.let(choose(part, widths)), builder.let(channel - choose(part, firsts))
         weights = [builder.let(builder.choose(part, taps).real(tap * width + column)) for tap in range(layout.taps)]
 
         def history(slot: Pointer, age: Expr) -> Pointer:
@@ -98,7 +89,9 @@ def convolve(layout: StateLayout, widths: Sequence[int]) -> PrimFunc:
             token, total = builder.let(turn * thread.warps + thread.warp), real(0)
             for tap, weight in enumerate(weights):
                 total = builder.let(fma(weight, read(token + (tap - kept)), total))
-            (outputs + 4 * ((sequence.first_token + token) * layout.channels + channel)).store(silu(builder, total))
+            (outputs + 4 * ((sequence.first_token + token) * layout.channels + channel)).store(
+                apply(builder, silu, total)
+            )
         builder.barrier()
         # Oldest first, so that in place a value has moved before it is overwritten.
         with builder.when(tirx.all(sequence.saves, inside, equal(thread.warp, 0))), builder.loop(kept) as age:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from precast.compiler.formats import BITS, FLOAT_TYPES, LINE, TILE_ROWS, Packing
-from precast.compiler.kernels.builder import Expr
+from precast.compiler.kernels.builder import Expr, quotient, remainder
 from precast.compiler.kernels.gpu.builder import Pointer
 from precast.compiler.kernels.gpu.primitives import (
     field,
@@ -17,8 +17,6 @@ from precast.compiler.kernels.gpu.primitives import (
     pair_from_codes,
     pair_multiply,
     pair_of,
-    quotient,
-    remainder,
     repeat_halves,
     word,
 )

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from precast.compiler.codegen.jit import load_kernels
-from precast.compiler.kernels.builder import Builder, size
+from precast.compiler.kernels.builder import size
+from precast.compiler.kernels.cpu.builder import Builder
 
 
 def count_up():
