@@ -15,7 +15,7 @@ from precast.cli.benchmark.rounds import measure
 from precast.cli.benchmark.workloads import WORKLOADS, Workload
 from precast.cli.options import model_options, resolve_model
 from precast.runtime.bundle.bundle import Bundle
-from precast.runtime.bundle.manifest import KVType, Manifest, Quantization
+from precast.runtime.bundle.manifest import Manifest
 from precast.runtime.device.program import open_gpu
 from precast.runtime.errors import SettingsError
 from precast.runtime.host.resources import usable_cores
@@ -42,17 +42,10 @@ _say = functools.partial(click.echo, err=True)
 @click.option("--against-key", metavar="KEY", envvar="PRECAST_AGAINST_KEY", show_envvar=True, help="Its API key.")
 @click.option("--profile", "by_kernel", is_flag=True, help="Instead, split steps by kernel and by Python overhead.")
 @click.option("--threads", type=int, metavar="N", help="Threads for the kernels.  [default: every usable core]")
-@click.option("--max-batch-tokens", type=int, metavar="N", help="Most tokens of one step.  [default: the bundle's]")
+@click.option("--max-batch-tokens", type=int, metavar="N", help="Most tokens of one step.  [default: as for serve]")
 @click.option("--device", type=int, metavar="N", help="Which GPU runs a CUDA or Metal bundle.  [default: 0]")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON, with every round's.")
 def command(
-    model: str,
-    quant: Quantization | None,
-    kv_dtype: KVType | None,
-    revision: str | None,
-    calibration: str | None,
-    lora: str | None,
-    long_context: bool,
     names: tuple[str, ...],
     rounds: int,
     against: str | None,
@@ -63,6 +56,7 @@ def command(
     max_batch_tokens: int | None,
     device: int | None,
     as_json: bool,
+    **source: Any,
 ) -> None:
     """Measure MODEL's speed and memory, over HTTP, with no speculation and no cache hits."""
     if by_kernel and against:
@@ -74,7 +68,7 @@ def command(
         device=device,
     )
     other = None if against is None else Client(against, against_key, against_model)
-    bundle = Bundle.open(resolve_model(model, quant, kv_dtype, revision, calibration, lora, long_context))
+    bundle = Bundle.open(resolve_model(**source))
     manifest = bundle.manifest
     workloads = _choose(names, manifest)
     # No more cache than the work needs, so that peak memory does not count the pages of earlier rounds.

@@ -1,29 +1,17 @@
 """What goes into the engine and what comes out. All of it is plain data."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
 
 from precast.runtime.errors import RequestError
 
 _LARGEST_COUNT = 2**31 - 1
-_RANGES: dict[str, tuple[float, float]] = {
-    "temperature": (0.0, 100.0),
-    "top_k": (0, _LARGEST_COUNT),
-    "top_p": (0.0, 1.0),
-    "min_p": (0.0, 1.0),
-    "typical_p": (0.0, 1.0),
-    "presence_penalty": (-2.0, 2.0),
-    "frequency_penalty": (-2.0, 2.0),
-    "repetition_penalty": (0.01, 100.0),
-    "dry_multiplier": (0.0, 100.0),
-    "dry_base": (1.0, 100.0),
-    "dry_allowed_length": (1, 256),
-    "dry_penalty_last_n": (-1, _LARGEST_COUNT),
-    "xtc_probability": (0.0, 1.0),
-    "xtc_threshold": (0.0, 1.0),
-}
 _MOST_BREAKERS = 64
 _LONGEST_BREAKER = 64
+
+
+def _ranged(default: float, least: float, most: float) -> Any:
+    return field(default=default, metadata={"range": (least, most)})
 
 
 def check_range(name: str, value: object, least: float, most: float) -> None:
@@ -38,26 +26,27 @@ def check_range(name: str, value: object, least: float, most: float) -> None:
 class Sampling:
     """How a token is picked from the logits. A value out of range raises `RequestError`."""
 
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    typical_p: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    dry_multiplier: float = 0.0
-    dry_base: float = 1.75
-    dry_allowed_length: int = 2
-    dry_penalty_last_n: int = -1
+    temperature: float = _ranged(1.0, 0.0, 100.0)
+    top_k: int = _ranged(0, 0, _LARGEST_COUNT)
+    top_p: float = _ranged(1.0, 0.0, 1.0)
+    min_p: float = _ranged(0.0, 0.0, 1.0)
+    typical_p: float = _ranged(1.0, 0.0, 1.0)
+    presence_penalty: float = _ranged(0.0, -2.0, 2.0)
+    frequency_penalty: float = _ranged(0.0, -2.0, 2.0)
+    repetition_penalty: float = _ranged(1.0, 0.01, 100.0)
+    dry_multiplier: float = _ranged(0.0, 0.0, 100.0)
+    dry_base: float = _ranged(1.75, 1.0, 100.0)
+    dry_allowed_length: int = _ranged(2, 1, 256)
+    dry_penalty_last_n: int = _ranged(-1, -1, _LARGEST_COUNT)
     dry_sequence_breakers: tuple[str, ...] = ("\n", ":", '"', "*")
-    xtc_probability: float = 0.0
-    xtc_threshold: float = 0.1
+    xtc_probability: float = _ranged(0.0, 0.0, 1.0)
+    xtc_threshold: float = _ranged(0.1, 0.0, 1.0)
     logit_bias: dict[int, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for name, (least, most) in _RANGES.items():
-            check_range(name, getattr(self, name), least, most)
+        for each in fields(self):
+            if each.metadata:
+                check_range(each.name, getattr(self, each.name), *each.metadata["range"])
         for token, bias in self.logit_bias.items():
             if not isinstance(token, int):
                 raise RequestError(f"The keys of logit_bias must be token ids, not {token!r:.40}.", "logit_bias")

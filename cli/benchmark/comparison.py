@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.chat.tokenizer import Tokenizer
-from precast.runtime.device.logits import as_array
 from precast.runtime.engine.executor import Executor
 from precast.runtime.engine.loading import same_tokens
 from precast.runtime.errors import GenerationError, RequestError
@@ -83,7 +82,8 @@ def compare(
 
 def _logprobs(executor: Executor, window: Sequence[int], vocabulary: int) -> Iterator[NDArray[np.float64]]:
     """Yield the distribution of the token after each position but the last."""
-    for logits in map(as_array, executor.read(window, executor.limits.step_tokens)):
+    for piece in executor.read(window, executor.limits.step_tokens):
+        logits = piece if isinstance(piece, np.ndarray) else piece.read()
         if not np.isfinite(logits).all():
             raise GenerationError("A model gave non-finite logits. Run `precast check` on both bundles.")
         for row in logits:

@@ -35,15 +35,14 @@ class StepProfile:
 
 
 class _Stopwatch:
-    """Stands in for a program, and adds up the time spent inside it."""
+    """Wraps a program's functions, and adds up the time spent inside them."""
 
     def __init__(self, program: Program) -> None:
         self.seconds = 0.0
-        self.pools = program.pools
         self._gpu = getattr(program, "device", None)
-        for name in ("step", "head", "log_softmax", "top_k", "exp", "copy_pages", "rotate_keys"):
+        for name in ("step", "head", "log_softmax", "top_k", "exp", "edit_pool"):
             if hasattr(program, name):
-                setattr(self, name, self._timed(getattr(program, name)))
+                setattr(program, name, self._timed(getattr(program, name)))
 
     def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
@@ -66,7 +65,6 @@ def profile(
     core = loaded.core
     program = cast(CpuProgram, core.executor.program)
     stopwatch = _Stopwatch(program)
-    core.executor.program = cast(Program, stopwatch)
 
     def run(workload: Workload, by_kernel: bool) -> dict[str, collections.Counter[str]]:
         """Return totals for each phase: seconds by kernel, or else the steps and their seconds."""

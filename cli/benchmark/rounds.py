@@ -1,10 +1,13 @@
 """Gives our server, and another if there is one, the same work over HTTP."""
 
 import dataclasses
+import mmap
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from precast.cli.benchmark.child import serving
 from precast.cli.benchmark.client import Client
@@ -14,7 +17,10 @@ from precast.runtime.bundle.manifest import Manifest
 from precast.runtime.cache.groups import KINDS
 from precast.runtime.cache.recurrent import checkpoints_for
 from precast.runtime.chat.tokenizer import Tokenizer
-from precast.runtime.device.program import bandwidth_meter
+from precast.runtime.device.cpu import reserve
+from precast.runtime.device.gpu.device import Device
+from precast.runtime.device.library import NativeLibrary
+from precast.runtime.device.program import open_gpu
 from precast.runtime.settings import EngineSettings
 
 _PAUSE_SECONDS = 0.2
@@ -65,7 +71,8 @@ def measure(
     metrics = [metric for workload in workloads for metric in workload.metrics]
     values: list[dict[str, list[float]]] = [{metric.name: [] for metric in metrics} for _ in range(2)]
     warnings, bandwidths = set(), []
-    read_bandwidth = bandwidth_meter(bundle, settings.threads, settings.device)
+    gpu = open_gpu(bundle, settings.device)
+    library = NativeLibrary(bundle.library_path(), settings.threads, gpu and gpu.handle)
     with serving(bundle.path, settings) as child:
         clients = [Client(child.url), *([other] if other else [])]
         warm_up = dataclasses.replace(WARM_UP, prompt_tokens=min(each.prompt_tokens for each in (WARM_UP, *workloads)))
@@ -85,7 +92,7 @@ def measure(
                         warnings.add(f"{client.url} had cache hits in the {workload.name} workload.")
                 if workload.name == "decode":
                     time.sleep(_PAUSE_SECONDS)
-                    bandwidths.append(read_bandwidth())
+                    bandwidths.append(read_bandwidth(library, gpu))
 
     figures = {}
     for metric in metrics:
@@ -103,11 +110,28 @@ def measure(
         weight_bytes=sum(tensor.size for tensor in manifest.tensors),
         cache_bytes=_cache_bytes(manifest, settings.kv_cache_tokens, states),
         bandwidth_bytes_per_second=bandwidth,
-        bandwidth_share=figures["decode"].ours.median * _bytes_read_per_token(manifest) / bandwidth
-        if bandwidth
-        else None,
+        bandwidth_share=bandwidth and figures["decode"].ours.median * _bytes_read_per_token(manifest) / bandwidth,
         warnings=sorted(warnings),
     )
+
+
+def read_bandwidth(library: NativeLibrary, gpu: Device | None, lines: int = 1 << 14) -> float:
+    """Return the most bytes a second that kernels read, by default of a gigabyte, which no processor caches."""
+    if gpu:
+        data, sums = gpu.allocate((lines, 1 << 16), "uint8").tensor, gpu.allocate((lines, 16), "int32").tensor
+    else:
+        data, sums = reserve(lines, 1 << 16), np.empty((lines, 16), np.int32)
+        data[:, :: mmap.PAGESIZE] = 1
+    scan, seconds = library.kernel("read_memory"), []
+    tries, repeats = (3, 8) if gpu else (8, 1)
+    for _ in range(tries):
+        start = time.perf_counter()
+        for _ in range(repeats):
+            scan(data, sums)
+        if gpu:
+            gpu.wait()
+        seconds.append(time.perf_counter() - start)
+    return repeats * (lines << 16) / min(seconds)
 
 
 def _samples(values: list[float]) -> Samples:

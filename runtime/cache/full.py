@@ -1,42 +1,31 @@
 """The pages of layers that see every earlier position, whether they hold keys and values or latents."""
 
 from array import array
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from precast.runtime.cache.kind import Manager, Match, Spec, all_below
-from precast.runtime.cache.pool import PagePool
+from precast.runtime.cache.manager import Manager, Match, all_below
 from precast.runtime.cache.sequence import Chunk, Sequence
 from precast.runtime.device.arrays import INT32, Ints
 
 
-class FullSpec(Spec):
-    def least_bytes(self, cache_pages: int) -> int:
-        return cache_pages * self.page_bytes
-
-    def manager(self, prefixes: PagePool) -> Manager:
-        return FullManager(prefixes, self.page_tokens)
-
-
+@dataclass(eq=False, kw_only=True)
 class FullManager(Manager):
+    tables: "dict[Sequence, array[int]]" = field(default_factory=dict, init=False)
+    """The page table of each running sequence."""
     inputs = ("slots", "page_table")
-
-    def __init__(self, pool: PagePool, page_tokens: int) -> None:
-        self.pool = pool
-        self.tables: dict[Sequence, array[int]] = {}
-        """The page table of each running sequence."""
-        self._page_tokens = page_tokens
 
     def expect(self, sequence: Sequence, match: Match) -> bool:
         index = match.known
         return index < match.reach and any(
-            other.computed // self._page_tokens <= index < len(other.hashes)
+            other.computed // self.page_tokens <= index < len(other.hashes)
             and other.hashes[index] == sequence.hashes[index]
             for other in self.tables
         )
 
     def cost(self, sequence: Sequence, match: Match) -> int:
-        fresh = -(-self._horizon(sequence, match.hits * self._page_tokens) // self._page_tokens) - match.hits
+        fresh = -(-self._horizon(sequence, match.hits * self.page_tokens) // self.page_tokens) - match.hits
         # A page to spare for each running sequence keeps the newcomer from being preempted at once.
         return fresh + self.pool.count_idle(self._cached(sequence, match.hits)) + len(self.tables)
 
@@ -48,21 +37,21 @@ class FullManager(Manager):
         self.grow(sequence)
 
     def grow(self, sequence: Sequence) -> bool:
-        end = len(sequence.tokens)
-        return end <= len(self.tables[sequence]) * self._page_tokens or self.extend(sequence, end) == end
+        end = self._horizon(sequence, sequence.computed)
+        return end <= len(self.tables[sequence]) * self.page_tokens or self.extend(sequence, end) == end
 
     def extend(self, sequence: Sequence, end: int) -> int:
         table = self.tables[sequence]
-        while len(table) * self._page_tokens < end and self.pool.available:
+        while len(table) * self.page_tokens < end and self.pool.available:
             table.append(self.pool.allocate())
-        return min(end, len(table) * self._page_tokens)
+        return min(end, len(table) * self.page_tokens)
 
     def indices(self, chunks: list[Chunk], longest: int) -> tuple[Ints, Ints]:
         """Return `slots[T]`, each `page * page_tokens + position % page_tokens`, and `page_table[S, P]`.
 
         The table is padded with page 0.
         """
-        size = self._page_tokens
+        size = self.page_tokens
         slots, table, width = array("i"), array("i"), -(-longest // size)
         for chunk in chunks:
             pages, end = self.tables[chunk.sequence], chunk.end
@@ -79,8 +68,8 @@ class FullManager(Manager):
         return np.frombuffer(slots, INT32), np.ndarray((len(chunks), width), INT32, table)
 
     def advance(self, chunk: Chunk, before: int) -> None:
-        sequence, index = chunk.sequence, before // self._page_tokens
-        while index < sequence.computed // self._page_tokens:
+        sequence, index = chunk.sequence, before // self.page_tokens
+        while index < sequence.computed // self.page_tokens:
             table = self.tables[sequence]
             table[index] = self.pool.publish(table[index], sequence.hashes[index])
             index += 1
@@ -103,5 +92,5 @@ class FullManager(Manager):
         return len(sequence.tokens)
 
     def _cached(self, sequence: Sequence, hits: int) -> list[int]:
-        hashes = sequence.hashes[self._first_page(hits * self._page_tokens) : hits]
+        hashes = sequence.hashes[self._first_page(hits * self.page_tokens) : hits]
         return [page for page_hash in hashes if (page := self.pool.find(page_hash))]

@@ -14,8 +14,7 @@ from typing import Self
 
 import numpy as np
 
-from precast.runtime.cache.kind import Manager, Match, Spec, all_below
-from precast.runtime.cache.pool import PagePool
+from precast.runtime.cache.manager import Manager, Match, all_below
 from precast.runtime.cache.sequence import Chunk, Sequence
 from precast.runtime.device.arrays import INT32, Ints
 from precast.runtime.host.resources import format_bytes
@@ -40,42 +39,6 @@ LIKELIEST = 64
 
 def checkpoints_for(cache_tokens: int) -> int:
     return min(max(cache_tokens // TOKENS_PER_CHECKPOINT, LEAST_CHECKPOINTS), MOST_CHECKPOINTS)
-
-
-@dataclass(frozen=True, kw_only=True)
-class RecurrentSpec(Spec):
-    """Its pages are slots, each with the state of one sequence, whatever its length."""
-
-    checkpoints: int = 0
-    """The most slots that are kept to resume from."""
-    contents = "recurrent states"
-    paged = False
-    can_rewind = False
-
-    def least_bytes(self, cache_pages: int) -> int:
-        return (LEAST_SLOTS + 1) * self.page_bytes
-
-    def wanted_bytes(self, cache_pages: int, sequences: int) -> int:
-        slots = min(sequences, cache_pages) + checkpoints_for(cache_pages * self.page_tokens)
-        return (slots - LEAST_SLOTS) * self.page_bytes
-
-    def sized(self, cache_pages: int, further_bytes: int = 0) -> Self:
-        slots = LEAST_SLOTS + further_bytes // self.page_bytes
-        return replace(self, pages=slots, checkpoints=min(checkpoints_for(cache_pages * self.page_tokens), slots - 1))
-
-    @property
-    def most_sequences(self) -> int:
-        # They leave up to a third of the slots, so that load does not end all reuse.
-        return self.pages - min(self.checkpoints, -(-self.pages // 3))
-
-    def describe(self, sequences: int) -> list[str]:
-        return [
-            f"States   up to {format_bytes(self.pages * self.page_bytes)} for {self.pages} recurrent states: "
-            f"at most {sequences} running and {self.checkpoints} kept as checkpoints"
-        ]
-
-    def manager(self, prefixes: PagePool) -> Manager:
-        return RecurrentManager(self, prefixes)
 
 
 @dataclass(eq=False, slots=True)
@@ -132,25 +95,50 @@ class _Trail:
             self.cuts.insert(index, position)
 
 
+@dataclass(eq=False, kw_only=True)
 class RecurrentManager(Manager):
-    inputs = ("state_in", "state_out")
+    """Its pages are slots, each with the state of one sequence, whatever its length."""
 
-    def __init__(self, spec: RecurrentSpec, prefixes: PagePool) -> None:
-        self.pool = PagePool(spec.pages)
-        self._most_checkpoints = spec.checkpoints
-        self._prefixes = prefixes
-        self._page_tokens = spec.page_tokens
-        self._checkpoints: dict[int, _Checkpoint] = {}
-        """By slot."""
-        self.trails: dict[Sequence, _Trail] = {}
-        self._clock = 0
+    checkpoints: int = 0
+    """The most slots that are kept to resume from."""
+    trails: dict[Sequence, _Trail] = field(default_factory=dict, init=False)
+    _checkpoints: dict[int, _Checkpoint] = field(default_factory=dict, init=False)
+    """By slot."""
+    _clock: int = field(default=0, init=False)
+
+    inputs = ("state_in", "state_out")
+    contents = "recurrent states"
+    paged = False
+    can_rewind = False
+
+    def least_bytes(self, cache_pages: int) -> int:
+        return (LEAST_SLOTS + 1) * self.page_bytes
+
+    def wanted_bytes(self, cache_pages: int, sequences: int) -> int:
+        slots = min(sequences, cache_pages) + checkpoints_for(cache_pages * self.page_tokens)
+        return (slots - LEAST_SLOTS) * self.page_bytes
+
+    def sized(self, cache_pages: int, further_bytes: int = 0) -> Self:
+        slots = LEAST_SLOTS + further_bytes // self.page_bytes
+        return replace(self, pages=slots, checkpoints=min(checkpoints_for(cache_pages * self.page_tokens), slots - 1))
+
+    @property
+    def most_sequences(self) -> int:
+        # They leave up to a third of the slots, so that load does not end all reuse.
+        return self.pages - min(self.checkpoints, -(-self.pages // 3))
+
+    def describe(self, sequences: int) -> list[str]:
+        return [
+            f"States   up to {format_bytes(self.pages * self.page_bytes)} for {self.pages} recurrent states: "
+            f"at most {sequences} running and {self.checkpoints} kept as checkpoints"
+        ]
 
     def resumable(self, hashes: list[bytes]) -> list[bool]:
         return [True, *(self.pool.find(page_hash) is not None for page_hash in hashes)]
 
     def expect(self, sequence: Sequence, match: Match) -> bool:
         """Have a running sequence leave a checkpoint where the waiting one parts from it."""
-        size, hashes = self._page_tokens, sequence.hashes
+        size, hashes = self.page_tokens, sequence.hashes
         for other, trail in self.trails.items():
             first, end = other.computed // size, min(match.reach, len(other.hashes))
             if match.hits <= first < end and hashes[first] == other.hashes[first]:
@@ -174,7 +162,7 @@ class RecurrentManager(Manager):
         trail.state_out = self.pool.allocate()
         trail.add_cut(self._round_down(len(sequence.request.prompt) - REWRITTEN_TOKENS))
         # Where it parts from a text that the cache has seen.
-        trail.add_cut(match.known * self._page_tokens)
+        trail.add_cut(match.known * self.page_tokens)
 
     def barrier(self, sequence: Sequence) -> int:
         cuts = self.trails[sequence].cuts
@@ -217,7 +205,7 @@ class RecurrentManager(Manager):
         if trail.state_in not in (0, trail.state_out):
             self.pool.release(trail.state_in)
         trail.state_in, position = trail.state_out, sequence.computed
-        if position % self._page_tokens:
+        if position % self.page_tokens:
             return
         if position in trail.cuts[:1]:
             del trail.cuts[0]
@@ -271,7 +259,7 @@ class RecurrentManager(Manager):
     def _keep(self, sequence: Sequence, likelihood: int, spare: _Checkpoint | None = None) -> _Checkpoint | None:
         """Turn a sequence's slot into a checkpoint and give it another, unless there is no need or no room."""
         trail, position = self.trails[sequence], sequence.computed
-        page_hash = sequence.hashes[position // self._page_tokens - 1]
+        page_hash = sequence.hashes[position // self.page_tokens - 1]
         made = None
         if slot := self.pool.find(page_hash):
             found = self._checkpoints[slot]
@@ -279,7 +267,7 @@ class RecurrentManager(Manager):
                 found.earlier = trail.last
             trail.last = found
         else:
-            full = len(self._checkpoints) == self._most_checkpoints or self.pool.available == self.pool.idle
+            full = len(self._checkpoints) == self.checkpoints or self.pool.available == self.pool.idle
             if full and not self._evict(spare):
                 return None
             slot = self.pool.publish(trail.state_out, page_hash)
@@ -302,7 +290,7 @@ class RecurrentManager(Manager):
         in_use = {checkpoint for trail in self.trails.values() for checkpoint in trail.checkpoints()}
 
         def worth(checkpoint: _Checkpoint) -> int:
-            if self._prefixes.find(checkpoint.page_hash) is None:
+            if self.prefixes.find(checkpoint.page_hash) is None:
                 return -1
             age = 0 if checkpoint in in_use else self._clock - checkpoint.last_used
             return max(0, checkpoint.saving() * checkpoint.likelihood - age)
@@ -322,7 +310,7 @@ class RecurrentManager(Manager):
         return (self.pool.find(sequence.hashes[hits - 1]) or 0) if hits else 0
 
     def _round_down(self, position: int) -> int:
-        return position - position % self._page_tokens
+        return position - position % self.page_tokens
 
 
 def _common_length(first: list[bytes], second: list[bytes], most: int) -> int:

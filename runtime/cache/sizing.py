@@ -4,8 +4,8 @@ import bisect
 from dataclasses import dataclass
 
 from precast.runtime.bundle.manifest import Limits, Manifest
-from precast.runtime.cache.groups import specs_for
-from precast.runtime.cache.kind import Spec
+from precast.runtime.cache.groups import managers_for
+from precast.runtime.cache.manager import Manager
 from precast.runtime.errors import SettingsError
 from precast.runtime.host.resources import format_bytes, usable_cores
 from precast.runtime.settings import EngineSettings
@@ -22,27 +22,25 @@ GPU_WORKING_BYTES = 500_000_000
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Capacity:
     context: int
-    specs: tuple[Spec, ...]
+    managers: list[Manager]
     weight_bytes: int
     step_tokens: int
     step_sequences: int
 
     @property
-    def cache_tokens(self) -> int:
-        return self.specs[0].pages * self.specs[0].page_tokens
-
-    @property
     def cache_bytes(self) -> int:
-        """The memory for those tokens."""
-        return sum(spec.token_bytes for spec in self.specs)
+        """The memory of the pages that hold tokens."""
+        return sum(each.pages * each.page_bytes for each in self.managers if each.paged)
 
 
 class _Budget:
     """The memory that the weights leave, and what the kinds of cache make of it."""
 
-    def __init__(self, specs: list[Spec], sequences: int, free_bytes: int, *, on_cuda: bool, capped: bool) -> None:
-        self._specs, self._sequences, self._on_cuda = specs, sequences, on_cuda
-        self._fixed_bytes = sum(spec.least_bytes(0) for spec in specs)
+    def __init__(
+        self, managers: list[Manager], sequences: int, free_bytes: int, *, on_cuda: bool, capped: bool
+    ) -> None:
+        self._managers, self._sequences, self._on_cuda = managers, sequences, on_cuda
+        self._fixed_bytes = sum(each.least_bytes(0) for each in managers)
         self._spare_bytes = free_bytes - self._fixed_bytes
         # The memory of a CUDA device is no use to the rest of the machine, so take most of it.
         self._ample_bytes = self._spare_bytes * 9 // 10 if on_cuda else self._spare_bytes * 3 // 4
@@ -51,10 +49,10 @@ class _Budget:
 
     def price(self, pages: int) -> int:
         """Return the least that a cache of so many pages costs, beyond an empty one."""
-        return sum(spec.least_bytes(pages) for spec in self._specs) - self._fixed_bytes
+        return sum(each.least_bytes(pages) for each in self._managers) - self._fixed_bytes
 
     def default_pages(self, limits: Limits) -> int:
-        page_tokens = self._specs[0].page_tokens
+        page_tokens = self._managers[0].page_tokens
         if self._on_cuda:
             pages = min(limits.step_sequences * -(-limits.context // page_tokens), self.most_pages * 9 // 10)
         else:
@@ -64,22 +62,22 @@ class _Budget:
             pages = min(pages, self._pages_within(self._ample_bytes - granted))
         return pages
 
-    def divide(self, pages: int) -> tuple[Spec, ...]:
+    def divide(self, pages: int) -> list[Manager]:
         """Size each kind. What the pages leave goes to more sequences at once, and to the prefix cache."""
         grants = self._grants(pages, self._ample_bytes - self.price(pages))
         leftover = min(self._spare_bytes * 3 // 4 - sum(grants), self._most_bytes) - self.price(pages)
-        shares = [spec.page_bytes * spec.takes_leftovers for spec in self._specs]
+        shares = [each.page_bytes * each.takes_leftovers for each in self._managers]
         leftover_pages = max(leftover, 0) // (sum(shares) or 1)
-        return tuple(
-            spec.sized(pages, grant + leftover_pages * share)
-            for spec, grant, share in zip(self._specs, grants, shares, strict=True)
-        )
+        return [
+            each.sized(pages, grant + leftover_pages * share)
+            for each, grant, share in zip(self._managers, grants, shares, strict=True)
+        ]
 
     def _grants(self, pages: int, memory: int) -> list[int]:
         """Give each kind in turn what it wants beyond its least, while the memory lasts."""
         grants: list[int] = []
-        for spec in self._specs:
-            wanted = spec.wanted_bytes(pages, self._sequences)
+        for each in self._managers:
+            wanted = each.wanted_bytes(pages, self._sequences)
             grants.append(max(0, min(wanted, memory - sum(grants), self._most_bytes)))
         return grants
 
@@ -93,12 +91,12 @@ def fit(manifests: list[Manifest], settings: EngineSettings, memory: int) -> Cap
     on_cpu = model.target.device == "cpu"
     step_tokens = _step_tokens(manifests, settings)
     sequences = min(step_tokens, *(manifest.decoder.limits.step_sequences for manifest in manifests))
-    specs = specs_for([group for manifest in manifests for group in manifest.decoder.cache_groups], step_tokens)
-    page_tokens = specs[0].page_tokens
+    managers = managers_for([group for manifest in manifests for group in manifest.decoder.cache_groups], step_tokens)
+    page_tokens = managers[0].page_tokens
     weight_bytes = sum(tensor.size for manifest in manifests for tensor in manifest.tensors)
     working_bytes = WORKING_BYTES if on_cpu else GPU_WORKING_BYTES * len(manifests)
     free_bytes, on_cuda = memory - weight_bytes - working_bytes, model.target.device == "cuda"
-    budget = _Budget(specs, sequences, free_bytes, on_cuda=on_cuda, capped=not settings.kv_cache_tokens)
+    budget = _Budget(managers, sequences, free_bytes, on_cuda=on_cuda, capped=not settings.kv_cache_tokens)
 
     if settings.max_context is not None and settings.max_context > limits.context:
         raise SettingsError(
@@ -122,7 +120,7 @@ def fit(manifests: list[Manifest], settings: EngineSettings, memory: int) -> Cap
             else "Free some memory, or use a smaller model or --quant q4"
         )
         fixed = "".join(
-            f", {format_bytes(spec.least_bytes(0))} for {spec.contents}" for spec in specs if spec.least_bytes(0)
+            f", {format_bytes(each.least_bytes(0))} for {each.contents}" for each in managers if each.least_bytes(0)
         )
         raise SettingsError(
             f"{model.name} needs {format_bytes(weight_bytes)} for weights, {format_bytes(budget.price(pages))} for a "
@@ -132,10 +130,10 @@ def fit(manifests: list[Manifest], settings: EngineSettings, memory: int) -> Cap
     sized = budget.divide(pages)
     return Capacity(
         context=settings.max_context or min(limits.context, pages * page_tokens),
-        specs=sized,
+        managers=sized,
         weight_bytes=weight_bytes,
         step_tokens=step_tokens,
-        step_sequences=min(sequences, *(spec.most_sequences for spec in sized)),
+        step_sequences=min(sequences, *(each.most_sequences for each in sized)),
     )
 
 

@@ -8,21 +8,16 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from precast.runtime.cache.full import FullManager
-from precast.runtime.cache.kind import Manager, Spec
-from precast.runtime.cache.pool import PagePool
 from precast.runtime.cache.sequence import Chunk, Sequence
 
 LEAST_SHARE = 8
 """However short memory is, a window has one in this many of the cache's pages, beyond those of one sequence."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class WindowSpec(Spec):
+@dataclass(eq=False, kw_only=True)
+class WindowManager(FullManager):
     window: int
     takes_leftovers = True
-
-    def least_bytes(self, cache_pages: int) -> int:
-        return self.sized(cache_pages).token_bytes
 
     def sized(self, cache_pages: int, further_bytes: int = 0) -> Self:
         # One sequence needs a window and a step's tokens, which may start anywhere in a page.
@@ -33,26 +28,13 @@ class WindowSpec(Spec):
     def describe(self, sequences: int) -> list[str]:
         return [f"Window   {self.pages * self.page_tokens:,} tokens for the layers that see the last {self.window:,}"]
 
-    def manager(self, prefixes: PagePool) -> Manager:
-        return WindowManager(PagePool(self.pages), self.page_tokens, self.window)
-
-
-class WindowManager(FullManager):
-    def __init__(self, pool: PagePool, page_tokens: int, window: int) -> None:
-        super().__init__(pool, page_tokens)
-        self.window = window
-
     def resumable(self, hashes: list[bytes]) -> list[bool]:
         answers, run_start = [True], 0
         for count, page_hash in enumerate(hashes, start=1):
             if self.pool.find(page_hash) is None:
                 run_start = count
-            answers.append(run_start <= self._first_page(count * self._page_tokens))
+            answers.append(run_start <= self._first_page(count * self.page_tokens))
         return answers
-
-    def grow(self, sequence: Sequence) -> bool:
-        end = self._horizon(sequence, sequence.computed)
-        return self.extend(sequence, end) == end
 
     def advance(self, chunk: Chunk, before: int) -> None:
         super().advance(chunk, before)
@@ -68,9 +50,9 @@ class WindowManager(FullManager):
                 self.pool.forget(page)
 
     def _first_page(self, position: int) -> int:
-        return max(position - self.window + 1, 0) // self._page_tokens
+        return max(position - self.window + 1, 0) // self.page_tokens
 
     def _horizon(self, sequence: Sequence, position: int) -> int:
         # A window's worth of pages, which always includes that of `position`.
-        most = -(-(self.window - 1) // self._page_tokens) + 1
-        return min((self._first_page(position) + most) * self._page_tokens, len(sequence.tokens))
+        most = -(-(self.window - 1) // self.page_tokens) + 1
+        return min((self._first_page(position) + most) * self.page_tokens, len(sequence.tokens))

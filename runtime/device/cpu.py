@@ -2,7 +2,6 @@
 
 import mmap
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -18,33 +17,30 @@ from precast.runtime.host.resources import on_huge_pages
 _as_array: Callable[[Any], NDArray[Any]] = np.from_dlpack
 
 
-def _reserve(size: int) -> mmap.mmap:
+def reserve(rows: int, row_bytes: int) -> NDArray[np.uint8]:
     """Map zeroed memory that costs nothing until it is written."""
+    size = rows * row_bytes
     try:
-        return on_huge_pages(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
+        memory = on_huge_pages(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
     except OSError as error:
         raise BundleError(f"Cannot reserve {size:,} bytes: {error.strerror}. Lower --kv-cache-tokens.") from None
+    return np.frombuffer(memory, np.uint8).reshape(rows, row_bytes)
 
 
 class CpuProgram:
-    """A `Program` and a `HostProgram`."""
+    """A `Program`, whose hidden states and logits are writable arrays."""
 
     def __init__(self, bundle: Bundle, pages: Sequence[int], threads: int) -> None:
         groups = bundle.manifest.decoder.cache_groups
         self._parameters = bundle.manifest.decoder.functions["step"]
         self._library = library = NativeLibrary(bundle.library_path(), threads)
+        self.profile = library.profile
         self._weights = tvm_ffi.convert([as_tensor(weight) for weight in bundle.weights()])
-        self.pools: Sequence[NDArray[np.uint8]] = [
-            np.frombuffer(_reserve(count * group.page_bytes), np.uint8).reshape(count, -1)
-            for count, group in zip(pages, groups, strict=True)
-        ]
+        self.pools = [reserve(count, group.page_bytes) for count, group in zip(pages, groups, strict=True)]
         self._pools = {f"pool{group}": as_tensor(pool) for group, pool in enumerate(self.pools)}
         self._step, self._head, self._log_softmax, self._top_k, self._exp = map(
             library.function, ("step", "head", "log_softmax", "top_k", "exp")
         )
-        shifting = [index for index, group in enumerate(groups) if group.can_shift]
-        self._copy_pages = {group: library.function(f"copy_pages{group}") for group in shifting}
-        self._rotate_keys = {group: library.function(f"rotate_keys{group}") for group in shifting}
 
     def step(self, inputs: Mapping[str, Ints]) -> Floats:
         arguments = {**inputs, **self._pools}
@@ -54,26 +50,15 @@ class CpuProgram:
         return _as_array(self._head(hidden, self._weights))
 
     def log_softmax(self, logits: Floats) -> Floats:
+        """Normalize at most `Limits.head_rows` rows, which is the limit of `top_k` too."""
         return _as_array(self._log_softmax(logits))
 
     def top_k(self, values: Floats, k: int) -> Ints:
+        """Return the ids [R, k] of the largest finite values of each row, best first, ties by id."""
         return _as_array(self._top_k(values))[:, :k]
 
     def exp(self, values: Floats) -> Floats:
         return _as_array(self._exp(values)) if len(values) else values
 
-    def copy_pages(self, group: int, sources: Ints, destinations: Ints) -> None:
-        self._copy_pages[group](self._pools[f"pool{group}"], sources, destinations)
-
-    def rotate_keys(self, group: int, slots: Ints, distance: int) -> None:
-        self._rotate_keys[group](self._pools[f"pool{group}"], slots, np.array([distance], np.int32))
-
-    def profile(self) -> AbstractContextManager[dict[str, float]]:
-        return self._library.profile()
-
-
-def read_bandwidth(library: NativeLibrary) -> float:
-    """Measure on a gigabyte, which is more than any processor caches."""
-    data = np.frombuffer(_reserve(1 << 30), np.uint8)
-    data[:: mmap.PAGESIZE] = 1
-    return library.read_bandwidth(data)
+    def edit_pool(self, function: str, group: int, first: Ints, second: Ints) -> None:
+        self._library.function(f"{function}{group}")(self._pools[f"pool{group}"], first, second)

@@ -6,6 +6,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -46,34 +47,21 @@ class NativeLibrary:
         symbols.precast_open_pool.restype = ctypes.c_void_p
         self._pool = ctypes.c_void_p(symbols.precast_open_pool(threads))
         self._use_pool = symbols.precast_use_pool
-        self._machine: Any = None
         # Not at exit, when a daemon thread may still be inside a kernel.
         weakref.finalize(self, symbols.precast_close_pool, self._pool).atexit = False
 
-    @property
+    @cached_property
     def machine(self) -> Any:
         """The Relax virtual machine, which runs whole functions."""
-        if self._machine is None:
-            self._machine = self._module["vm_load_executable"]()
-            self._machine["vm_initialization"](*(part for each in self._devices for part in (*each, _POOLED_ALLOCATOR)))
-        return self._machine
+        machine = self._module["vm_load_executable"]()
+        machine["vm_initialization"](*(part for each in self._devices for part in (*each, _POOLED_ALLOCATOR)))
+        return machine
 
     def function(self, name: str) -> Callable[..., Any]:
         return self._on_own_threads(self.machine[name])
 
     def kernel(self, name: str) -> Callable[..., Any]:
         return self._on_own_threads(self._module.get_function(name, query_imports=True))
-
-    def read_bandwidth(self, data: NDArray[np.uint8]) -> float:
-        """Return the most bytes a second at which the threads read `data`, in a few tries."""
-        scan = self.kernel("read_memory")
-        lines = data.reshape(-1, 1 << 16)
-        sums, seconds = np.empty((len(lines), 16), np.int32), []
-        for _ in range(8):
-            start = time.perf_counter()
-            scan(lines, sums)
-            seconds.append(time.perf_counter() - start)
-        return data.nbytes / min(seconds)
 
     @contextmanager
     def profile(self, wait: Callable[[], None] = lambda: None) -> Iterator[dict[str, float]]:

@@ -29,19 +29,6 @@ class Row(Protocol):
         """
 
 
-class HostProgram(Protocol):
-    """What a program on the CPU has for its logits, which are writable arrays."""
-
-    def log_softmax(self, logits: Floats) -> Floats:
-        """Normalize at most `Limits.head_rows` rows of logits."""
-
-    def top_k(self, values: Floats, k: int) -> Ints:
-        """Return the ids [R, k] of the largest finite values of each row, best first, ties by id.
-
-        `k` is from 1 to `Limits.top_k`, and at most `vocab_size`.
-        """
-
-
 def row_of(program: Any, logits: Any, index: int, vocabulary: int, ranks: int = 1) -> Row:
     """Take a row of what a program's `head` returned. At most `ranks` of its likeliest tokens will be asked for."""
     if isinstance(logits, np.ndarray):
@@ -50,16 +37,12 @@ def row_of(program: Any, logits: Any, index: int, vocabulary: int, ranks: int = 
     return row
 
 
-def as_array(logits: Any) -> Floats:
-    """Bring all that a program's `head` returned into this machine's memory."""
-    values: Floats = logits if isinstance(logits, np.ndarray) else logits.read()
-    return values
-
-
 class _HostRow:
+    """A row that a `CpuProgram` gave."""
+
     __slots__ = ("_logits", "_program", "_vocabulary", "best", "finite")
 
-    def __init__(self, program: HostProgram, logits: Floats, vocabulary: int) -> None:
+    def __init__(self, program: Any, logits: Floats, vocabulary: int) -> None:
         self._program, self._logits, self._vocabulary = program, logits, vocabulary
         best = int(logits.argmax())
         # Both searches stop at a NaN.

@@ -3,8 +3,7 @@
 TVM's runtime is imported only when a program is opened.
 """
 
-from collections.abc import Callable, Mapping, Sequence, Sized
-from functools import partial
+from collections.abc import Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Protocol
 
 from precast.runtime.bundle.bundle import Bundle
@@ -41,11 +40,12 @@ class Program(Protocol):
         Values below -87, -inf included, give 0.
         """
 
-    def copy_pages(self, group: int, sources: Ints, destinations: Ints) -> None:
-        """Copy cached positions from slots to slots. No slot may be among both."""
+    def edit_pool(self, function: str, group: int, first: Ints, second: Ints) -> None:
+        """Call a function of a group that can shift, on its pool.
 
-    def rotate_keys(self, group: int, slots: Ints, distance: int) -> None:
-        """Make the keys in some slots as they would be `distance` positions later, or earlier if it is negative."""
+        `copy_pages(sources, destinations)` copies positions from slots to slots, of which none may be among both.
+        `rotate_keys(slots, [distance])` makes keys as they would be that many positions later.
+        """
 
 
 def open_gpu(bundle: Bundle, device: int | None) -> "Device | None":
@@ -72,16 +72,3 @@ def open_program(bundle: Bundle, pages: Sequence[int], threads: int, device: int
     from precast.runtime.device.cpu import CpuProgram
 
     return CpuProgram(bundle, pages, threads)
-
-
-def bandwidth_meter(bundle: Bundle, threads: int, device: int | None) -> Callable[[], float]:
-    """Return a way to measure the bytes a second that a bundle's kernels can read. It puts no weights on a GPU."""
-    from precast.runtime.device import cpu
-    from precast.runtime.device.library import NativeLibrary
-
-    if (gpu := open_gpu(bundle, device)) is None:
-        return partial(cpu.read_bandwidth, NativeLibrary(bundle.library_path(), threads))
-
-    from precast.runtime.device.gpu.program import read_bandwidth
-
-    return partial(read_bandwidth, NativeLibrary(bundle.library_path(), 1, gpu.handle), gpu)

@@ -1,24 +1,16 @@
 """What a request must satisfy before any work is done for it. Checking needs no loaded model."""
 
-from dataclasses import dataclass
-from typing import Self
-
 from precast.runtime.bundle.manifest import Manifest
 from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.errors import ContextLengthError, RequestError
 from precast.runtime.request import Request, check_range
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
 class Admission:
-    context: int
-    vocabulary: int
-    top_logprobs: int
-
-    @classmethod
-    def of(cls, manifest: Manifest, tokenizer: Tokenizer, context: int) -> Self:
-        vocabulary = min(tokenizer.size, manifest.main.vocab_size)
-        return cls(context=context, vocabulary=vocabulary, top_logprobs=manifest.main.limits.top_k)
+    def __init__(self, manifest: Manifest, tokenizer: Tokenizer, context: int) -> None:
+        self.context = context
+        self.vocabulary = min(tokenizer.size, manifest.main.vocab_size)
+        self.top_logprobs = manifest.main.limits.top_k
 
     def check(self, request: Request) -> None:
         """Raise `RequestError` for a request that cannot run."""

@@ -24,8 +24,6 @@ from precast.runtime.settings import EngineSettings
 if TYPE_CHECKING:
     from precast.runtime.sampling.grammar import Guides
 
-__all__ = ["Engine", "EngineSettings"]
-
 Deliver = Callable[[Result], None]
 
 _logger = logging.getLogger(__name__)
@@ -43,8 +41,8 @@ class Engine:
         self.context = loaded.capacity.context
         self.core = loaded.core
         """For the engine's own thread. Others may only read its counts."""
-        self._loaded = loaded
-        self._admission = Admission.of(bundle.manifest, self.tokenizer, self.context)
+        self._description = loaded.description
+        self.check = Admission(bundle.manifest, self.tokenizer, self.context).check
 
         self._lock = threading.Lock()
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -61,7 +59,7 @@ class Engine:
 
     def describe(self) -> list[str]:
         """Say what was loaded and what was chosen, in a few lines."""
-        return list(self._loaded.description)
+        return list(self._description)
 
     def stats(self) -> EngineStats:
         core, scheduler, pool = self.core, self.core.scheduler, self.core.scheduler.cache.pool
@@ -80,10 +78,6 @@ class Engine:
             accepted_tokens=core.accepted_tokens,
         )
 
-    def check(self, request: Request) -> None:
-        """Raise `RequestError` for a request that cannot run."""
-        self._admission.check(request)
-
     async def generate(self, request: Request) -> AsyncGenerator[TokenEvent, None]:
         """Yield a request's tokens. Closing the iterator, or cancelling its task, cancels the request.
 
@@ -94,11 +88,9 @@ class Engine:
         results: asyncio.Queue[Result] = asyncio.Queue()
         cancel = self._enqueue(request, guide, asyncio.get_running_loop(), results.put_nowait)
         try:
-            while True:
-                event = _unwrap(await results.get())
+            while not (event := _unwrap(await results.get())).finish:
                 yield event
-                if event.finish:
-                    return
+            yield event
         finally:
             cancel()
 
@@ -107,11 +99,9 @@ class Engine:
         results: queue.SimpleQueue[Result] = queue.SimpleQueue()
         cancel = self.submit(request, results.put)
         try:
-            while True:
-                event = _unwrap(results.get())
+            while not (event := _unwrap(results.get())).finish:
                 yield event
-                if event.finish:
-                    return
+            yield event
         finally:
             cancel()
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.bundle.manifest import Decoder
-from precast.runtime.cache.groups import Cache, specs_for
-from precast.runtime.cache.kind import Manager, Match, all_below
+from precast.runtime.cache.groups import Cache, managers_for
+from precast.runtime.cache.manager import Manager, Match, all_below
 from precast.runtime.cache.sequence import Chunk, Move, Sequence
 from precast.runtime.device.arrays import INT32, Ints
 from precast.runtime.device.program import Program, open_program
@@ -35,15 +35,16 @@ class Executor:
     def open(cls, bundle: Bundle, cache: Cache, threads: int, device: int | None = None) -> Self:
         """Load a bundle's code, with a pool for each of its groups in a cache."""
         decoder = bundle.manifest.decoder
-        pages = [cache.manager_of(group).pool.size + 1 for group in decoder.cache_groups]
+        pages = [cache.manager_of(group).pages + 1 for group in decoder.cache_groups]
         return cls(open_program(bundle, pages, threads, device), decoder, cache)
 
     @classmethod
     def for_one_text(cls, bundle: Bundle, tokens: int, threads: int, device: int | None = None) -> Self:
         """Load a bundle's code, with just the cache to `read` so many tokens."""
         decoder = bundle.manifest.decoder
-        specs = specs_for(list(decoder.cache_groups), decoder.limits.step_tokens)
-        return cls.open(bundle, Cache(spec.sized(-(-tokens // spec.page_tokens)) for spec in specs), threads, device)
+        managers = managers_for(decoder.cache_groups, decoder.limits.step_tokens)
+        cache = Cache([manager.sized(-(-tokens // manager.page_tokens)) for manager in managers])
+        return cls.open(bundle, cache, threads, device)
 
     def run(self, chunks: list[Chunk], outputs: list[list[int]]) -> Iterator[Any]:
         """Run one step, and yield the logits of each chunk's `outputs` in order, a few rows at a time.
@@ -78,9 +79,9 @@ class Executor:
             piece = slice(start, start + self.limits.step_tokens)
             destinations = np.array(move.destinations[piece], INT32)
             for group in range(len(self.groups)):
-                self.program.copy_pages(group, np.array(move.sources[piece], INT32), destinations)
+                self.program.edit_pool("copy_pages", group, np.array(move.sources[piece], INT32), destinations)
                 if move.distance:
-                    self.program.rotate_keys(group, destinations, move.distance)
+                    self.program.edit_pool("rotate_keys", group, destinations, np.array([move.distance], INT32))
 
     def _inputs(self, chunks: list[Chunk], outputs: list[list[int]]) -> dict[str, Ints]:
         # Plain arrays until the end: at these sizes, each call into NumPy costs more than the work it does.

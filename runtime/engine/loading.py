@@ -50,7 +50,7 @@ def load(bundle: Bundle, settings: EngineSettings, tokenizer: Tokenizer, memory:
         raise SettingsError("--mlock has no use with a GPU bundle, whose weights are on the device. Leave it out.")
     free = gpu.free_memory() if gpu else available_memory()
     capacity = fit([each.manifest for each in bundles], settings, free if memory is None else min(free, memory))
-    cache = Cache(capacity.specs, settings.cache_reuse if can_shift else 0)
+    cache = Cache(capacity.managers, settings.cache_reuse if can_shift else 0)
     threads = settings.threads or usable_cores()
     executors = []
     for each in bundles:
@@ -84,9 +84,9 @@ def load(bundle: Bundle, settings: EngineSettings, tokenizer: Tokenizer, memory:
         + f" (of {decoder.limits.context:,}: see --max-context)" * shortened,
         f"Kernels  {bundle.library.variant} on {place}, speculation {speculation}",
         f"Memory   {format_bytes(capacity.weight_bytes)} of weights{', pinned' * settings.mlock}, and up to "
-        f"{format_bytes(capacity.cache_bytes)} for {capacity.cache_tokens:,} "
+        f"{format_bytes(capacity.cache_bytes)} for {cache.pool.size * cache.page_tokens:,} "
         f"cached tokens in {decoder.kv_dtype}",
-        *(line for spec in capacity.specs for line in spec.describe(capacity.step_sequences)),
+        *(line for manager in capacity.managers for line in manager.describe(capacity.step_sequences)),
     ]
     return Loaded(core, capacity, description + notes)
 

@@ -74,21 +74,23 @@ class Scheduler:
     def _grow(self) -> None:
         """Give each running sequence a slot for its newest token, preempting the youngest where pages run out."""
         for sequence in self.running:
-            while sequence.running and not self.cache.grow(sequence):
-                self.restart(self.running[-1])
-                self.preemptions += 1
+            for manager in self.cache.managers:
+                while sequence.running and not manager.grow(sequence):
+                    self.restart(self.running[-1])
+                    self.preemptions += 1
 
     def _admit(self) -> list[Move]:
         """Start waiting sequences while there is room, and return the copies that they need."""
-        index, moves = 0, []
+        index, moves, managers = 0, [], self.cache.managers
         # A sequence that is held back keeps its seat, which bounds this loop.
         while index < len(self.waiting) and index + len(self.running) < self._capacity.step_sequences:
             sequence = self.waiting[index]
             match = self.cache.match(sequence)
-            if self.cache.expect(sequence, match):
+            # The last kind resumes at the fewest positions, so it sets how far a hit will reach.
+            if managers[-1].expect(sequence, match):
                 index += 1
                 continue
-            if not self.cache.has_room(sequence, match):
+            if any(manager.cost(sequence, match) > manager.pool.available for manager in managers):
                 break
             bisect.insort(self.running, self.waiting.pop(index), key=_ARRIVAL)
             moves += self.cache.start(sequence, match)
@@ -113,12 +115,13 @@ class Scheduler:
             chunk = chunks.get(sequence) or Chunk(sequence, gap.start, gap.start)
             price = self.pacer.token_cost(chunk.stop)
             affordable = chunk.stop + math.ceil(share * min(tokens, cost / price))
-            count = self.cache.extend(sequence, min(affordable, gap.stop, self.cache.barrier(sequence))) - chunk.stop
+            barriers = (manager.barrier(sequence) for manager in self.cache.managers)
+            count = self.cache.extend(sequence, min(affordable, gap.stop, *barriers)) - chunk.stop
             if count > 0:
                 chunk.stop += count
                 chunks[sequence] = chunk
                 tokens -= count
                 cost -= count * price
         for chunk in chunks.values():
-            self.cache.align(chunk)
+            chunk.stop = min(manager.align(chunk) for manager in self.cache.managers)
         return list(chunks.values())

@@ -2,26 +2,18 @@
 
 from array import array
 from collections.abc import Callable
-from typing import Protocol
 
 from precast.runtime.cache.sequence import Batch, Chunk, Sequence
 from precast.runtime.device.logits import row_of
 from precast.runtime.engine.executor import Executor
 
 Reserve = Callable[[Chunk, int], int]
+"""Tells how many of some draft tokens a chunk has room for."""
 
 SPECULATIVE_STEP_TOKENS = 8
 """Draft tokens fill a step up to this size. A step waits mostly for memory until then, and for arithmetic after."""
 _NGRAM = 3
 _LONGEST_MATCH = 24
-
-
-class Drafter(Protocol):
-    def propose(self, batch: Batch, reserve: Reserve) -> None:
-        """Set `draft` on some chunks, with no more tokens than `reserve` grants."""
-
-    def forget(self, sequence: Sequence) -> None:
-        """Drop what is known of a sequence that has ended."""
 
 
 class _Record:
@@ -176,3 +168,7 @@ class DraftModel:
     def forget(self, sequence: Sequence) -> None:
         self._records.pop(sequence, None)
         self._reached.pop(sequence, None)
+
+
+Drafter = PromptLookup | DraftModel
+"""Its `propose` sets `draft` on some chunks, and `forget` drops what it knows of a sequence that has ended."""

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from precast.runtime.cache.sequence import Batch, Chunk, Sequence
@@ -29,27 +30,20 @@ class _NonFiniteLogits(GenerationError):
         )
 
 
+@dataclass(kw_only=True)
 class EngineCore:
-    def __init__(
-        self,
-        *,
-        scheduler: Scheduler,
-        executor: Executor,
-        drafter: Drafter | None,
-        vocabulary: int,
-        stop_tokens: Iterable[int],
-        token_bytes: Callable[[int], bytes],
-    ) -> None:
-        self.scheduler = scheduler
-        self.executor = executor
+    scheduler: Scheduler
+    executor: Executor
+    drafter: Drafter | None
+    vocabulary: int
+    """The ids that the tokenizer has. The head may have more rows, which are never picked."""
+    stop_tokens: tuple[int, ...]
+    token_bytes: Callable[[int], bytes]
+
+    def __post_init__(self) -> None:
         self.generated_tokens = 0
         self.drafted_tokens = 0
         self.accepted_tokens = 0
-        self._drafter = drafter
-        self._vocabulary = vocabulary
-        """The ids that the tokenizer has. The head may have more rows, which are never picked."""
-        self._stop_tokens = frozenset(stop_tokens)
-        self._token_bytes = token_bytes
         self._samplers: dict[Sequence, Sampler] = {}
         self._results: list[tuple[Sequence, Result]] = []
         self._ending: dict[Sequence, bool] = {}
@@ -64,7 +58,7 @@ class EngineCore:
         return bool(self._samplers)
 
     def add(self, sequence: Sequence, guide: Guide | None = None) -> None:
-        self._samplers[sequence] = Sampler(sequence.request, guide, self.executor.program.exp, self._token_bytes)
+        self._samplers[sequence] = Sampler(sequence.request, guide, self.executor.program.exp, self.token_bytes)
         self.scheduler.add(sequence)
 
     def remove(self, sequence: Sequence, *, suspect: bool = False) -> None:
@@ -72,8 +66,8 @@ class EngineCore:
         if self._samplers.pop(sequence, None):
             self.scheduler.remove(sequence, suspect=suspect)
             self._apart.pop(sequence, None)
-            if self._drafter:
-                self._drafter.forget(sequence)
+            if self.drafter:
+                self.drafter.forget(sequence)
 
     def step(self) -> list[tuple[Sequence, Result]]:
         started = time.perf_counter()
@@ -85,12 +79,12 @@ class EngineCore:
         return results
 
     def _draft(self, batch: Batch) -> None:
-        if self._drafter:
+        if self.drafter:
             try:
-                self._drafter.propose(batch, self.scheduler.reserve)
+                self.drafter.propose(batch, self.scheduler.reserve)
             except Exception:
                 _logger.exception("Drafting failed, and is off from now on. Answers do not depend on it.")
-                self._drafter = None
+                self.drafter = None
 
     def _execute(self, batch: Batch) -> Iterator[_Rows]:
         """Run a batch, and yield its logits. If that fails, each chunk runs by itself, so that only the cause fails."""
@@ -108,7 +102,8 @@ class EngineCore:
                 yield from self._run(together, [outputs[chunk.sequence] for chunk in together])
         except Exception:
             # Running a chunk again writes the same bits, and a row that was used already is passed over.
-            self._spoiled = {each.sequence for each in together if not self.scheduler.cache.repeatable(each.sequence)}
+            for manager in self.scheduler.cache.managers:
+                self._spoiled.update(chunk.sequence for chunk in together if not manager.repeatable(chunk.sequence))
             alone += [chunk for chunk in together if chunk.sequence not in self._spoiled]
         for chunk in alone:
             try:
@@ -145,7 +140,7 @@ class EngineCore:
                 return
         sampler = self._samplers[sequence]
         ranks = max(0 if scoring else sampler.top_k, request.logprobs or 0)
-        row = row_of(self.executor.program, logits, index, self._vocabulary, ranks)
+        row = row_of(self.executor.program, logits, index, self.vocabulary, ranks)
         if not row.finite:
             raise _NonFiniteLogits(position)
         if scoring:
@@ -159,7 +154,7 @@ class EngineCore:
         tokens.append(token)
         self.generated_tokens += 1
         self.accepted_tokens += position >= chunk.stop
-        if token in self._stop_tokens and not request.ignore_eos:
+        if token in self.stop_tokens and not request.ignore_eos:
             self._emit(sequence, token, logprob, "stop")
         else:
             self._emit(sequence, token, logprob, "length" if len(tokens) >= sequence.limit else None)

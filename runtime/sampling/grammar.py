@@ -36,15 +36,17 @@ class Guides:
         self._lock = threading.Lock()
         self._vocabulary: _Vocabulary | None = None
 
-    def start(self, constraint: Constraint, generated: Sequence[int] = ()) -> Guide:
+    def start(self, constraint: Constraint, generated: Sequence[int] = ()) -> Guide | None:
         """Return a guide for an answer that begins with `generated`. A grammar that cannot be enforced is refused."""
         with self._lock:
             if self._vocabulary is None:
                 self._vocabulary = _Vocabulary(self._tokenizer, self._stop_tokens)
         grammar = None if constraint.grammar is None else _compile(self._vocabulary, constraint.grammar)
-        guide: Guide = grammar or _Unconstrained()
+        guide: Guide | None = grammar
         if constraint.reasoning is not None:
             guide = _ReasoningGuide(self._vocabulary, constraint.reasoning, grammar)
+        if guide is None:
+            return None
         try:
             for token in generated:
                 guide.advance(token)
@@ -105,14 +107,6 @@ class _Vocabulary:
             mask[self.stop_tokens] = False
             self._reasoning_masks[closing, so_far] = mask
         return mask
-
-
-class _Unconstrained:
-    def allowed(self) -> None:
-        return None
-
-    def advance(self, token: int) -> None:
-        pass
 
 
 def _compile(vocabulary: _Vocabulary, grammar: str) -> "_GrammarGuide":

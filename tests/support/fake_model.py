@@ -136,11 +136,11 @@ class FakeProgram:
         assert values.dtype == np.float32 and (values <= 0).all()
         return np.where(values < -87, np.float32(0), np.exp(np.maximum(values, np.float32(-87))))
 
-    def copy_pages(self, group, sources, destinations):
-        self.slots(group)[destinations] = self.slots(group)[sources]
-
-    def rotate_keys(self, group, slots, distance):
-        self.slots(group)[slots, 1] += distance
+    def edit_pool(self, function, group, first, second):
+        if function == "copy_pages":
+            self.slots(group)[second] = self.slots(group)[first]
+        else:
+            self.slots(group)[first, 1] += second
 
 
 def change_decoder(bundle, **fields):
@@ -162,9 +162,9 @@ def tightest_fit(manifests, settings, _memory=None):
 
 def with_states(capacity, slots, checkpoints=None):
     """Unlike `fit`, this lets requests take every slot."""
-    *paged, states = capacity.specs
+    *paged, states = capacity.managers
     states = dataclasses.replace(states, pages=slots, checkpoints=checkpoints or slots - 1)
-    return dataclasses.replace(capacity, specs=(*paged, states), step_sequences=min(capacity.step_tokens, 128))
+    return dataclasses.replace(capacity, managers=[*paged, states], step_sequences=min(capacity.step_tokens, 128))
 
 
 def fake_core(
@@ -189,7 +189,7 @@ def fake_core(
     capacity = (tightest_fit if tight else fit)(manifests, settings, 10**10)
     if states:
         capacity = with_states(capacity, states, checkpoints)
-    cache = Cache(capacity.specs, cache_reuse)
+    cache = Cache(capacity.managers, cache_reuse)
 
     def executor(manifest, noise):
         groups = manifest.decoder.cache_groups

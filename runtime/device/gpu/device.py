@@ -3,7 +3,7 @@
 import ctypes
 import math
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, cached_property
 from typing import Any
 
@@ -25,10 +25,6 @@ _EXISTS, _TOTAL_MEMORY, _FREE_MEMORY = 0, 14, 15
 @cache
 def _runtime(name: str) -> Any:
     return tvm_ffi.get_global_func(f"runtime.{name}")
-
-
-def _shape(extents: Sequence[int]) -> Any:
-    return tvm_ffi.Shape(tuple(extents))
 
 
 def _load_support(kind: str) -> None:
@@ -71,22 +67,19 @@ class Device:
             # The GPU shares the machine's memory, up to a limit that macOS recommends.
             return min(self._attribute(_TOTAL_MEMORY), available_memory())
         try:
-            self.select()
+            # The figure is that of this thread's current device.
+            tvm_ffi.get_global_func("__tvm_set_device")(self.handle.dlpack_device_type(), self.index)
             return self._attribute(_FREE_MEMORY)
         except RuntimeError as error:
             raise self.refuse("cannot be opened", error) from None
-
-    def select(self) -> None:
-        """Make it the current device of this thread."""
-        tvm_ffi.get_global_func("__tvm_set_device")(self.handle.dlpack_device_type(), self.index)
 
     def wait(self) -> None:
         """Finish all queued work, and raise if any of it failed."""
         _runtime("Device_StreamSync")(self.handle, 0)
 
-    def allocate(self, shape: Sequence[int], dtype: str) -> "DeviceArray":
+    def allocate(self, shape: tuple[int, ...], dtype: str) -> "DeviceArray":
         try:
-            tensor = _runtime("TVMTensorAllocWithScope")(_shape(shape), tvm_ffi.dtype(dtype), self.handle, None)
+            tensor = _runtime("TVMTensorAllocWithScope")(tvm_ffi.Shape(shape), tvm_ffi.dtype(dtype), self.handle, None)
         except RuntimeError as error:
             size = format_bytes(math.prod(shape) * np.dtype(dtype).itemsize)
             raise self.refuse(f"has no room for another {size}", error) from None
@@ -135,10 +128,10 @@ class DeviceArray:
         start, stop, _ = rows.indices(len(self))
         return self.view((stop - start, *self.shape[1:]), start * math.prod(self.shape[1:]))
 
-    def view(self, shape: Sequence[int], start: int = 0) -> "DeviceArray":
+    def view(self, shape: tuple[int, ...], start: int = 0) -> "DeviceArray":
         """Share the elements from the flat index `start` on."""
         dtype = self.tensor.dtype
-        tensor = _runtime("TVMTensorCreateView")(self.tensor, _shape(shape), dtype, start * dtype.itemsize)
+        tensor = _runtime("TVMTensorCreateView")(self.tensor, tvm_ffi.Shape(shape), dtype, start * dtype.itemsize)
         return DeviceArray(self.device, tensor, self.start + start)
 
     def write(self, values: "NDArray[Any] | DeviceArray") -> None:

@@ -1,10 +1,8 @@
 """A bundle's library on a GPU. Weights, pools, hidden states and logits all stay on the device."""
 
 import math
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -36,12 +34,6 @@ class _Input:
         return self._view.tensor
 
 
-@dataclass(frozen=True, slots=True)
-class _Recorded:
-    graph: Graph
-    hidden: DeviceArray
-
-
 class GpuProgram:
     """A `Program` that takes all of its memory when it is made."""
 
@@ -54,8 +46,8 @@ class GpuProgram:
         self._library = NativeLibrary(bundle.library_path(), threads, device.handle)
         try:
             self._step, self._head, self._summarize = map(self._function, ("step", "head", "summarize"))
-            self._copy_pages = {group: self._function(f"copy_pages{group}") for group in shifting}
-            self._rotate_keys = {group: self._function(f"rotate_keys{group}") for group in shifting}
+            names = [f"{name}{group}" for name in ("copy_pages", "rotate_keys") for group in shifting]
+            self._edits = {name: self._function(name) for name in names}
         except RuntimeError as error:
             raise device.refuse("has no room to work in", error) from None
         self._exp = self._library.kernel("exp")
@@ -73,7 +65,7 @@ class GpuProgram:
         self._operands = [_Input(device, limits.step_tokens + 1) for _ in range(2)]
         """For the functions other than `step`."""
         self._head_input = device.allocate((limits.head_rows, decoder.hidden_size), "float32")
-        self._graphs: dict[tuple[tuple[int, ...], ...], _Recorded] = {}
+        self._graphs: dict[Hashable, tuple[Graph, DeviceArray]] = {}
         sizes = [size for size in GRAPH_TOKENS if size <= min(limits.step_sequences, limits.step_tokens)]
         self._graph_tokens = sizes if device.kind == "cuda" else []
 
@@ -84,13 +76,14 @@ class GpuProgram:
 
         padded = _pad_step(inputs, size)
         arguments, key = self._upload(padded), tuple(values.shape for values in padded.values())
-        if recorded := self._graphs.get(key):
-            recorded.graph.launch()
+        if key in self._graphs:
+            graph, hidden = self._graphs[key]
+            graph.launch()
         else:
             # Running comes first, because it loads the kernels, which a recording may not do.
             hidden = DeviceArray(self.device, self._step(*arguments))
-            recorded = self._graphs[key] = _Recorded(self.device.record(lambda: self._step(*arguments)), hidden)
-        return recorded.hidden[: len(inputs["output_rows"])]
+            self._graphs[key] = self.device.record(lambda: self._step(*arguments)), hidden
+        return hidden[: len(inputs["output_rows"])]
 
     def head(self, hidden: DeviceArray) -> DeviceLogits:
         if hidden.start:
@@ -111,12 +104,8 @@ class GpuProgram:
             self._exp(values, result)
         return result
 
-    def copy_pages(self, group: int, sources: Ints, destinations: Ints) -> None:
-        self._copy_pages[group](self.pools[group].tensor, self._operands[0](sources), self._operands[1](destinations))
-
-    def rotate_keys(self, group: int, slots: Ints, distance: int) -> None:
-        shift = np.array([distance], np.int32)
-        self._rotate_keys[group](self.pools[group].tensor, self._operands[0](slots), self._operands[1](shift))
+    def edit_pool(self, function: str, group: int, first: Ints, second: Ints) -> None:
+        self._edits[f"{function}{group}"](self.pools[group].tensor, self._operands[0](first), self._operands[1](second))
 
     @contextmanager
     def profile(self) -> Iterator[dict[str, float]]:
@@ -136,19 +125,6 @@ class GpuProgram:
         """Return the arguments of a step."""
         arguments = self._pools | {name: place(inputs[name]) for name, place in self._inputs.items()}
         return [*(arguments[name] for name in self._parameters), self._weights]
-
-
-def read_bandwidth(library: NativeLibrary, device: Device, size: int = 1 << 30, repeats: int = 8) -> float:
-    """Return the most bytes a second that the device reads, by default from more memory than any GPU caches."""
-    scan, data = library.kernel("read_memory"), device.allocate((size >> 16, 1 << 16), "uint8")
-    sums, seconds = device.allocate((len(data), 16), "int32"), []
-    for _ in range(3):
-        start = time.perf_counter()
-        for _ in range(repeats):
-            scan(data.tensor, sums.tensor)
-        device.wait()
-        seconds.append(time.perf_counter() - start)
-    return repeats * size / min(seconds)
 
 
 def _is_table(name: str) -> bool:

@@ -27,7 +27,7 @@ def connect(
     assert context is not None
     manifest, tokenizer = contents.manifest, Tokenizer(contents.text(TOKENIZER))
     model = ServedModel.of(manifest, tokenizer, context, spec.alias, template or contents.chat_template())
-    admission = Admission.of(manifest, tokenizer, context) if model.generates else None
+    admission = Admission(manifest, tokenizer, context) if model.generates else None
     return ClusterClient(transport, spec.fingerprint, admission), model
 
 

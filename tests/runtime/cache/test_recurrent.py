@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from precast.runtime.cache.kind import Match
+from precast.runtime.cache.manager import Match
 from precast.runtime.cache.recurrent import SPACING
 from precast.runtime.cache.sequence import Chunk, Sequence
 from precast.runtime.cache.sizing import fit
@@ -240,17 +240,17 @@ def capacity(memory, *state_bytes, **settings):
 @pytest.mark.parametrize("memory", [1.6 * GB, 2 * GB, 4 * GB, 500 * GB])
 def test_slots_count_in_the_memory_fit(memory, state_bytes):
     sizes = capacity(memory, state_bytes)
-    slots, kept = sizes.specs[-1].pages, sizes.specs[-1].checkpoints
+    slots, kept = sizes.managers[-1].pages, sizes.managers[-1].checkpoints
     assert GB + sizes.cache_bytes + (slots + 1) * state_bytes <= min(memory - 100 * MB, 6 * GB)
     assert 1 <= sizes.step_sequences < slots
     assert 1 <= kept < slots
-    assert capacity(memory, state_bytes - MB, MB) == sizes, "two groups cost what one of their total size does"
+    assert repr(capacity(memory, state_bytes - MB, MB)) == repr(sizes), "two groups cost what one of their sum does"
 
 
 def test_the_caches_size_sets_the_budget_of_checkpoints():
     usual, large = capacity(500 * GB, 20 * MB), capacity(500 * GB, 150 * MB, kv_cache_tokens=131_072)
-    assert (usual.context, usual.step_sequences, usual.specs[-1].checkpoints) == (32_768, 128, 64)
-    assert (large.step_sequences, large.specs[-1].checkpoints) == (128, 256)
+    assert (usual.context, usual.step_sequences, usual.managers[-1].checkpoints) == (32_768, 128, 64)
+    assert (large.step_sequences, large.managers[-1].checkpoints) == (128, 256)
 
 
 def test_states_that_do_not_fit_are_refused_with_the_numbers():

@@ -14,7 +14,7 @@ def sizes(memory, *, token_bytes=50_000, context=8192, models=1, **settings):
     """Return the context and the cached tokens of a model with 1 GB of weights."""
     manifest = fake_manifest(context=context, page_bytes=16 * token_bytes, weight_bytes=GB)
     capacity = fit([manifest] * models, EngineSettings(**settings), int(memory))
-    return capacity.context, capacity.cache_tokens
+    return capacity.context, capacity.managers[0].pages * 16
 
 
 def test_a_large_machine_gets_a_modest_cache():

@@ -74,9 +74,9 @@ def test_windows_let_a_context_fit_that_full_layers_would_not():
         capacity([None] * 6, 16 * GB, max_context=131_072)
     tight = capacity(sliding, 16 * GB, max_context=131_072)
     assert tight.context == 131_072
-    assert 1024 + 512 < tight.specs[1].pages * PAGE < 131_072 / 4
+    assert 1024 + 512 < tight.managers[1].pages * PAGE < 131_072 / 4
     assert tight.cache_bytes + GB < 16 * GB
-    assert capacity(sliding, 200 * GB, kv_cache_tokens=131_072).specs[1].pages * PAGE == 131_072
+    assert capacity(sliding, 200 * GB, kv_cache_tokens=131_072).managers[1].pages * PAGE == 131_072
 
     with pytest.raises(SettingsError, match=r"Lower --max-context to (\d+)") as refusal:
         capacity(sliding, 8 * GB, max_context=131_072)

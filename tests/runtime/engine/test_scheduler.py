@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from precast.runtime.cache.full import FullSpec
+from precast.runtime.cache.full import FullManager
 from precast.runtime.cache.groups import Cache
 from precast.runtime.cache.sequence import Batch, Chunk, Sequence
 from precast.runtime.cache.sizing import Capacity
@@ -19,14 +19,14 @@ class Driver:
     def __init__(self, pages=64, step_tokens=64, step_sequences=8, allowance=1e9):
         capacity = Capacity(
             context=CONTEXT,
-            specs=(FullSpec(page_tokens=16, page_bytes=1, window=None, step_tokens=step_tokens, pages=pages),),
+            managers=[FullManager(page_tokens=16, page_bytes=1, window=None, step_tokens=step_tokens, pages=pages)],
             weight_bytes=1,
             step_tokens=step_tokens,
             step_sequences=step_sequences,
         )
         pacer = Pacer(doubling_position=1000)
         pacer.allowance = allowance
-        self.scheduler = Scheduler(Cache(capacity.specs), capacity, pacer)
+        self.scheduler = Scheduler(Cache(capacity.managers), capacity, pacer)
         self.pool = self.scheduler.cache.pool
         self.finished = []
 

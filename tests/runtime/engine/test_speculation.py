@@ -56,7 +56,7 @@ def test_a_busy_step_carries_no_draft_tokens(drafter):
 
 def test_the_draft_model_keeps_its_cache_whole():
     core = fake_core(drafter="model")
-    draft = core._drafter._executor.program
+    draft = core.drafter._executor.program
     draft.noise = core.executor.program.noise
     run_together(core, [request_for(tokens_from(0, 20), max_tokens=200)])
     assert core.accepted_tokens == core.drafted_tokens > 150

@@ -143,7 +143,7 @@ def test_a_guide_that_allows_nothing_fails_one_request():
 
 def test_a_broken_drafter_changes_no_answer():
     core = fake_core(drafter="model")
-    core._drafter._executor.program.step = None
+    core.drafter._executor.program.step = None
     assert bits(run_together(core, [NEIGHBOURS[0]])[0]) == bits(alone(NEIGHBOURS[0]))
 
 
@@ -174,6 +174,6 @@ def test_no_index_out_of_range_reaches_a_kernel(tokens, pages, stop, outputs):
 @pytest.mark.parametrize(("sources", "destinations"), [([16], [16]), ([16], [33 * 16]), ([-1], [17]), ([16], [])])
 def test_no_bad_copy_reaches_a_kernel(sources, destinations):
     executor = fake_core(pages=32).executor
-    executor.program.copy_pages = pytest.fail
+    executor.program.edit_pool = pytest.fail
     with pytest.raises(IndexError):
         executor.move(Move(None, sources, destinations, 1))

@@ -14,10 +14,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from precast.runtime.errors import RequestError
-from precast.runtime.request import _RANGES, Sampling
+from precast.runtime.request import Sampling
 from precast.runtime.sampling.penalties import Penalties
 from precast.runtime.sampling.sampler import Sampler, candidates, random_bits
 from support.fake_model import FakeProgram, request_for
+
+RANGES = {name: field.metadata["range"] for name, field in Sampling.__dataclass_fields__.items() if field.metadata}
 
 
 def softmax(scores):
@@ -179,7 +181,7 @@ def in_range(least, most):
 @pytest.mark.filterwarnings("error")
 @settings(derandomize=True, deadline=None, max_examples=400)
 @given(
-    fields=st.fixed_dictionaries({}, optional={name: in_range(*limits) for name, limits in _RANGES.items()}),
+    fields=st.fixed_dictionaries({}, optional={name: in_range(*limits) for name, limits in RANGES.items()}),
     bias=st.dictionaries(st.integers(0, 3), st.floats(-100, 100)),
     logits=st.lists(st.floats(allow_nan=False, allow_infinity=False, width=32), min_size=4, max_size=12),
     tokens=st.sampled_from([(1,), (0, 1, 2, 3), (2,) * 400]),

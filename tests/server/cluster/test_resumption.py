@@ -66,7 +66,7 @@ class Mortal:
 def answer(engine, transport, request=REQUEST, fingerprint="bundle"):
     async def read():
         replicas = client.ClusterClient(
-            transport, fingerprint, Admission.of(engine.bundle.manifest, engine.tokenizer, 1024)
+            transport, fingerprint, Admission(engine.bundle.manifest, engine.tokenizer, 1024)
         )
         return [replace(event, cached_tokens=0) async for event in replicas.generate(request)]
 

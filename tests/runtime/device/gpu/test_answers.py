@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
+from precast.cli.benchmark.rounds import read_bandwidth
 from precast.compiler.formats import Packing
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.device.gpu.logits import DeviceLogits
-from precast.runtime.device.gpu.program import read_bandwidth
 from precast.runtime.device.library import NativeLibrary
 from precast.runtime.engine import self_test
 from precast.runtime.engine.loading import load
@@ -147,7 +147,7 @@ def test_kernels_can_be_timed_and_bandwidth_measured(gpu, rebuilt):
         run_together(core, [request_for((5,), max_tokens=2)])
     assert seconds["attend_splits"] > 0
     library = NativeLibrary(Bundle.open(rebuilt(gpu)).library_path(), 1, program.device.handle)
-    assert read_bandwidth(library, program.device, 1 << 18, repeats=1) > 0
+    assert read_bandwidth(library, program.device, lines=1) > 0
 
 
 @pytest.mark.gpu

@@ -1,13 +1,10 @@
-"""What a kind of cache group implements: a `Spec` that prices it, and a `Manager` that hands out its pages.
-
-Groups of one kind and window share a spec and a manager, a draft model's included. Each has a pool of its own on the
-device, in which a sequence holds the same page numbers.
-"""
+"""The interface that each kind of cache group implements."""
 
 import sys
 from abc import ABC, abstractmethod
 from array import array
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -15,56 +12,6 @@ import numpy as np
 from precast.runtime.cache.pool import PagePool
 from precast.runtime.cache.sequence import Chunk, Sequence
 from precast.runtime.device.arrays import Ints
-
-
-@dataclass(frozen=True, kw_only=True)
-class Spec(ABC):
-    """A kind's needs for memory. `cache_pages` is the size of the whole cache: its tokens, in pages."""
-
-    page_tokens: int
-    page_bytes: int
-    """Summed over its groups."""
-    window: int | None
-    step_tokens: int
-    pages: int = 0
-    """What the memory fit gave it, not counting the scratch page."""
-
-    contents: ClassVar[str] = "keys and values"
-    """What messages call its memory."""
-    paged: ClassVar[bool] = True
-    """Whether its pages hold tokens, rather than a whole sequence each."""
-    can_rewind: ClassVar[bool] = True
-    """Whether a rejected draft token can be taken back."""
-    takes_leftovers: ClassVar[bool] = False
-    """Whether it gets more pages from the memory that is left in the end."""
-
-    @abstractmethod
-    def least_bytes(self, cache_pages: int) -> int:
-        """Return the memory that it cannot do without."""
-
-    def wanted_bytes(self, cache_pages: int, sequences: int) -> int:
-        """Return the further memory that it claims for so many running sequences, even from a default cache's size."""
-        return 0
-
-    def sized(self, cache_pages: int, further_bytes: int = 0) -> Self:
-        return replace(self, pages=cache_pages)
-
-    @property
-    def token_bytes(self) -> int:
-        """The memory that its pages of tokens take, once it is sized."""
-        return self.pages * self.page_bytes if self.paged else 0
-
-    @property
-    def most_sequences(self) -> int:
-        return sys.maxsize
-
-    def describe(self, sequences: int) -> list[str]:
-        """Return its lines of the start-up message."""
-        return []
-
-    @abstractmethod
-    def manager(self, prefixes: PagePool) -> "Manager":
-        """`prefixes` has a page for every position of every cached text."""
 
 
 class Match(NamedTuple):
@@ -78,12 +25,58 @@ class Match(NamedTuple):
     """Those that could come from the cache at best."""
 
 
+@dataclass(eq=False, kw_only=True)
 class Manager(ABC):
-    """Who holds which of a kind's pages. It makes no device call."""
+    """What some groups cost, and who holds which of their pages. It makes no device call.
 
-    pool: PagePool
+    Groups of one kind and window share a manager, a draft model's included. Each has a pool of its own on the device,
+    in which a sequence holds the same page numbers. `cache_pages` is the whole cache's tokens, in pages.
+    """
+
+    page_tokens: int
+    page_bytes: int
+    """Summed over its groups."""
+    window: int | None
+    step_tokens: int
+    pages: int = 0
+    """What the memory fit gave it, not counting the scratch page."""
+    prefixes: PagePool = field(init=False, repr=False)
+    """The pool with a page for every position of every cached text, once there is a `Cache`."""
+
     inputs: ClassVar[tuple[str, ...]]
     """The names of the parameters of `step` that `indices` fills, less the number of the group."""
+    contents: ClassVar[str] = "keys and values"
+    """What messages call its memory."""
+    paged: ClassVar[bool] = True
+    """Whether its pages hold tokens, rather than a whole sequence each."""
+    can_rewind: ClassVar[bool] = True
+    """Whether a rejected draft token can be taken back."""
+    takes_leftovers: ClassVar[bool] = False
+    """Whether it gets more pages from the memory that is left in the end."""
+
+    def least_bytes(self, cache_pages: int) -> int:
+        """Return the memory that it cannot do without."""
+        return self.sized(cache_pages).pages * self.page_bytes
+
+    def wanted_bytes(self, cache_pages: int, sequences: int) -> int:
+        """Return the further memory that it claims for so many running sequences, even from a default cache's size."""
+        return 0
+
+    def sized(self, cache_pages: int, further_bytes: int = 0) -> Self:
+        """Return a manager with the pages for such a cache."""
+        return replace(self, pages=cache_pages)
+
+    @property
+    def most_sequences(self) -> int:
+        return sys.maxsize
+
+    def describe(self, sequences: int) -> list[str]:
+        """Return its lines of the start-up message."""
+        return []
+
+    @cached_property
+    def pool(self) -> PagePool:
+        return PagePool(self.pages)
 
     def resumable(self, hashes: list[bytes]) -> list[bool]:
         """Tell, for each count of known pages from 0 on, whether a sequence can go on after them."""
