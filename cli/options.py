@@ -36,6 +36,12 @@ _COMPILE_OPTIONS = (
     click.option("--long-context", is_flag=True, help="For a model with LongRoPE: its long factors and whole context."),
 )
 
+trust_option = click.option(
+    "--trust-special-tokens",
+    is_flag=True,
+    help="Read control tokens that messages spell out, such as <|im_end|>, as those tokens and not as text.",
+)
+
 
 def compile_options(command: Command) -> Command:
     """Add the flags that a command takes under the names that `resolve_model` has for them."""

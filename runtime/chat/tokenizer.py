@@ -3,6 +3,8 @@
 import codecs
 import json
 import re
+import secrets
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -72,6 +74,13 @@ class _Spelling:
         return piece.encode()
 
 
+def _encode(compiled: tokenizers.CompiledTokenizer, text: str, **options: Any) -> list[int]:
+    try:
+        return compiled.encode(text, **options).ids
+    except TypeError:
+        raise RequestError("The text is not valid Unicode. Save it as UTF-8.") from None
+
+
 class Tokenizer:
     """A model's tokenizer.json. It may be shared between threads, and releases the GIL while it encodes."""
 
@@ -82,12 +91,15 @@ class Tokenizer:
             self._compiled = editable.compile()
         except ValueError as error:
             raise BundleError(f"The model's tokenizer.json cannot be read: {error}") from None
+        self._json = tokenizer_json
         decoder = editable.decoder
         self._spelling = _Spelling(_decoder_steps(json.loads(decoder.__getstate__())) if decoder else ())
         self._added = self._compiled.added_tokens
         self._bytes: dict[int, bytes] = {}
 
         self.size: int = max(self._compiled.get_vocab_size(), max(self._added, default=0) + 1)
+        self.added: dict[int, str] = {token: added.content for token, added in self._added.items()}
+        """The names of the tokens that are looked for in a text before the rest of it is divided."""
         self.special: frozenset[int] = frozenset(
             token for token, added in self._added.items() if added.special and not _BYTE_TOKEN.fullmatch(added.content)
         )
@@ -97,10 +109,7 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Return the ids of a text. One that spells out its own BOS does not get a second."""
-        try:
-            ids = self._compiled.encode(text, add_special_tokens=add_special_tokens).ids
-        except TypeError:
-            raise RequestError("The text is not valid Unicode. Save it as UTF-8.") from None
+        ids = _encode(self._compiled, text, add_special_tokens=add_special_tokens)
         if add_special_tokens and len(ids) > 1 and ids[0] == ids[1] and ids[0] in self.special:
             opens_every_text = self._compiled.encode("").ids[:1] == ids[:1]
             return ids[opens_every_text:]
@@ -133,6 +142,57 @@ class Tokenizer:
     def _spell(self, token: int) -> bytes:
         piece = self._compiled.id_to_token(token) or ""
         return piece.encode() if token in self.special else self._spelling.read(piece, token in self._added)
+
+
+class PartsEncoder:
+    """Encodes a text whose `control` tokens are given by id, and in which their names are ordinary text.
+
+    Encoding each stretch by itself would lose what depends on its neighbours, such as SentencePiece's first space or
+    the spaces that a token strips. So a copy of the tokenizer, made at first need, knows each token by a secret name.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, control: Iterable[int]) -> None:
+        self._tokenizer = tokenizer
+        secret = secrets.token_hex(12)
+        self._names = {token: f"\U000f0000{secret}{token}\U000f0000" for token in control}
+        self.forged = self._names.keys() - tokenizer.encode("\U0010fffd", add_special_tokens=False)
+        """The tokens that no text may give. The one that stands for an unknown character is not among them."""
+        self._lock = threading.Lock()
+        self._copy: tuple[tokenizers.CompiledTokenizer, dict[int | None, int]] | None = None
+
+    def encode(self, parts: Iterable[str | int]) -> list[int]:
+        with self._lock:
+            compiled, originals = self._copy = self._copy or self._make_copy()
+        text = "".join(part if isinstance(part, str) else self._names[part] for part in parts)
+        ids: list[int] = []
+        for token in _encode(compiled, text, add_special_tokens=False, encode_special_tokens=True):
+            # A vocabulary may hold a control token as one of its ordinary pieces too, as Unigram's do.
+            ids += self._by_character(token) if token in self.forged else [originals.get(token, token)]
+        return ids
+
+    def _make_copy(self) -> tuple[tokenizers.CompiledTokenizer, dict[int | None, int]]:
+        editable = tokenizers.Tokenizer.from_str(self._tokenizer._json)
+        editable.padding = editable.truncation = None
+        added = {name: self._tokenizer._added[token] for token, name in self._names.items()}
+        # The real names become special, which `encode_special_tokens` then passes over.
+        editable.add_special_tokens([each.content for each in added.values() if not each.special])
+        editable.add_tokens(
+            [
+                tokenizers.AddedToken(name, lstrip=each.lstrip, rstrip=each.rstrip, normalized=False)
+                for name, each in added.items()
+            ]
+        )
+        compiled = editable.compile()
+        return compiled, {compiled.token_to_id(name): token for token, name in self._names.items()}
+
+    def _by_character(self, token: int) -> list[int]:
+        """Spell a token's name with the pieces for its characters, or else for their bytes."""
+        find, ids = self._tokenizer._compiled.token_to_id, []
+        for character in self._tokenizer.added[token]:
+            piece = find(character)
+            whole = piece is not None and piece not in self.forged
+            ids += [piece] if whole else [find(f"<0x{byte:02X}>") for byte in character.encode()]
+        return [each for each in ids if each is not None]
 
 
 class Detokenizer:
