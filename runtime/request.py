@@ -98,12 +98,18 @@ class Request:
     """The start of the answer, when it resumes. It counts towards `max_tokens`."""
     max_tokens: int | None = None
     """None runs to the end of the context. Zero only reads the prompt."""
+    min_tokens: int = 0
+    """No stop token is picked until the answer has this many tokens, unless a constraint allows no other."""
+    stop_token_ids: tuple[int, ...] = ()
+    """Tokens that end the answer as the model's own stop tokens do, whatever `ignore_eos` says."""
     ignore_eos: bool = False
     logprobs: int | None = None
     """Report each token's logprob, with this many of the likeliest tokens beside it."""
     score_prompt: bool = False
     cache_salt: str = ""
     constraint: Constraint | None = None
+    call: int | None = field(default=None, compare=False, repr=False)
+    """Shared by the requests of one call, which the scheduler treats as one client. It changes no token."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -149,7 +149,8 @@ class Contents:
             storage.require_plain_name(self.path, name)
             if name not in manifest.files:
                 self._refuse(f"its {MANIFEST} does not list {name}")
-        tokens = manifest.text.stop_tokens + (manifest.probe.tokens if manifest.probe else ())
+        tokens = manifest.text.stop_tokens + manifest.text.suppress_tokens
+        tokens += manifest.probe.tokens if manifest.probe else ()
         vocab_size = manifest.main.vocab_size
         if outside := [token for token in tokens if not 0 <= token < vocab_size]:
             self._refuse(f"its {MANIFEST} names token {outside[0]}, outside a vocabulary of {vocab_size}")

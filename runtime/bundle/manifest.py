@@ -26,7 +26,8 @@ TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 GRAPH = "graph.onnx"
 
-SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
+_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "typical_p", *_PENALTIES)
 
 CHECKSUM_FIELDS = {
     1: ("config", "vocab_size", "hidden_size", "target", "limits", "cache_groups", "tensors"),
@@ -109,7 +110,7 @@ class Limits(Struct, frozen=True):
     top_k: int
 
 
-class Text(Struct, frozen=True):
+class Text(Struct, frozen=True, omit_defaults=True):
     """What a checkpoint says about generating, beside its tokenizer and chat template."""
 
     stop_tokens: tuple[int, ...]
@@ -117,6 +118,8 @@ class Text(Struct, frozen=True):
     """Variables of the chat template, such as `bos_token`."""
     sampling_defaults: dict[str, int | float]
     """Fields of `Sampling` that the model's authors chose."""
+    suppress_tokens: tuple[int, ...] = ()
+    """Ids that are not picked, unless a constraint allows no other."""
 
 
 class Probe(Struct, frozen=True):

@@ -16,13 +16,14 @@ class Admission:
         """Raise `RequestError` for a request that cannot run."""
         if not request.prompt:
             raise RequestError("The prompt is empty. It needs at least one token.", "prompt")
-        if request.max_tokens is not None:
-            check_range("max_tokens", request.max_tokens, 0, 2**63 - 1)
+        most = 2**63 - 1 if request.max_tokens is None else request.max_tokens
+        check_range("max_tokens", most, 0, 2**63 - 1)
+        check_range("min_tokens", request.min_tokens, 0, most)
         if len(request.prompt) + max(len(request.generated), request.max_tokens != 0) > self.context:
             raise ContextLengthError(len(request.prompt) + len(request.generated), self.context)
         vocabulary = self.vocabulary
         given = {"prompt": request.prompt, "generated": request.generated, "logit_bias": request.sampling.logit_bias}
-        for name, ids in given.items():
+        for name, ids in {**given, "stop_token_ids": request.stop_token_ids}.items():
             for token in ids:
                 if not (isinstance(token, int) and 0 <= token < vocabulary):
                     raise RequestError(

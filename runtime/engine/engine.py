@@ -6,6 +6,7 @@ import functools
 import logging
 import queue
 import threading
+import time
 from collections.abc import AsyncGenerator, Callable, Generator
 from typing import TYPE_CHECKING
 
@@ -48,6 +49,7 @@ class Engine:
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._readers: dict[Sequence, tuple[asyncio.AbstractEventLoop | None, Deliver]] = {}
         self._stopped: str | None = None
+        self._step_started: float | None = None
         self._thread = threading.Thread(target=self._serve, name="precast-engine", daemon=True)
         self._thread.start()
         # A kernel must not be running when the interpreter unmaps its weights.
@@ -56,6 +58,12 @@ class Engine:
     @property
     def healthy(self) -> bool:
         return self._stopped is None
+
+    @property
+    def step_seconds(self) -> float:
+        """How long the step in progress has run, or 0 between steps."""
+        started = self._step_started
+        return 0.0 if started is None else time.monotonic() - started
 
     def describe(self) -> list[str]:
         """Say what was loaded and what was chosen, in a few lines."""
@@ -146,7 +154,9 @@ class Engine:
         reason = "The engine has been closed."
         try:
             while self._obey():
+                self._step_started = time.monotonic()
                 self._deliver(self.core.step())
+                self._step_started = None
         except BaseException as error:
             _logger.exception("The engine has stopped.")
             reason = f"The engine has stopped after an internal error, and must be restarted: {error!r}"

@@ -38,6 +38,7 @@ class EngineCore:
     vocabulary: int
     """The ids that the tokenizer has. The head may have more rows, which are never picked."""
     stop_tokens: tuple[int, ...]
+    suppress_tokens: tuple[int, ...] = ()
     token_bytes: Callable[[int], bytes]
 
     def __post_init__(self) -> None:
@@ -58,7 +59,9 @@ class EngineCore:
         return bool(self._samplers)
 
     def add(self, sequence: Sequence, guide: Guide | None = None) -> None:
-        self._samplers[sequence] = Sampler(sequence.request, guide, self.executor.program.exp, self.token_bytes)
+        self._samplers[sequence] = Sampler(
+            sequence.request, guide, self.executor.program.exp, self.token_bytes, self.stop_tokens, self.suppress_tokens
+        )
         self.scheduler.add(sequence)
 
     def remove(self, sequence: Sequence, *, suspect: bool = False) -> None:
@@ -154,7 +157,7 @@ class EngineCore:
         tokens.append(token)
         self.generated_tokens += 1
         self.accepted_tokens += position >= chunk.stop
-        if token in self.stop_tokens and not request.ignore_eos:
+        if token in request.stop_token_ids or (token in self.stop_tokens and not request.ignore_eos):
             self._emit(sequence, token, logprob, "stop")
         else:
             self._emit(sequence, token, logprob, "length" if len(tokens) >= sequence.limit else None)

@@ -58,17 +58,21 @@ class Sampler:
         guide: Guide | None,
         exp: Callable[[Floats], Floats],
         token_bytes: Callable[[int], bytes],
+        stop_tokens: tuple[int, ...] = (),
+        suppress_tokens: tuple[int, ...] = (),
     ) -> None:
         self._request = request
         self._guide = guide
         self._exp = exp
+        self._stop_tokens = stop_tokens
+        self._suppress_tokens = suppress_tokens
         self._penalties = None
         if Penalties.needed(request.sampling):
             self._penalties = Penalties(request.sampling, len(request.prompt), token_bytes)
         self._guided = len(request.prompt) + len(request.generated)
         self.top_k = 0
         """How many of the largest logits decide a pick, or 0 where any of them may."""
-        if not (self._penalties or guide):
+        if not (self._penalties or guide or suppress_tokens or request.min_tokens):
             self.top_k = 1 if request.sampling.temperature < _COLDEST else max(request.sampling.top_k, 0)
 
     def sample(self, row: Row, tokens: "array[int]") -> int:
@@ -88,11 +92,15 @@ class Sampler:
             allowed = self._guide.allowed()
             if allowed is not None:
                 np.copyto(logits, -np.inf, where=~allowed[: len(logits)])
-        if self._penalties or self._guide:
+        request, banned = self._request, self._suppress_tokens
+        if len(tokens) - len(request.prompt) < request.min_tokens:
+            banned += self._stop_tokens + request.stop_token_ids
+        if banned:
+            _ban(logits, banned)
+        if self._penalties or self._guide or banned:
             best = int(logits.argmax())
             if logits[best] == -np.inf:
                 raise GenerationError("The constraint allows no token here. Check that its grammar can be completed.")
-        request = self._request
         if request.sampling.temperature < _COLDEST:
             return best
 
@@ -103,6 +111,15 @@ class Sampler:
         ids, weights = candidates(logits, best, request.sampling, self._exp, exclude)
         index = _draw(weights, bits(_TOKEN_DRAW))
         return index if ids is None else int(ids[index])
+
+
+def _ban(logits: Floats, tokens: tuple[int, ...]) -> None:
+    """Rule out some tokens, unless that would leave none."""
+    ids = np.array(tokens, np.intp)
+    ids = ids[ids < len(logits)]
+    before, logits[ids] = logits[ids], -np.inf
+    if logits.max() == -np.inf:
+        logits[ids] = before
 
 
 def candidates(

@@ -177,3 +177,24 @@ def test_no_bad_copy_reaches_a_kernel(sources, destinations):
     executor.program.edit_pool = pytest.fail
     with pytest.raises(IndexError):
         executor.move(Move(None, sources, destinations, 1))
+
+
+def test_a_requests_own_stop_tokens_stop_it_even_where_the_models_are_ignored():
+    free = [event.token for event in alone(request_for([1], sampling=Sampling()))]
+    events = alone(request_for([1], sampling=Sampling(), stop_token_ids=(free[3],), ignore_eos=True))
+    assert ([event.token for event in events], events[-1].finish) == (free[: free.index(free[3]) + 1], "stop")
+
+
+@pytest.mark.parametrize("stop", [*STOP_TOKENS, 9])
+def test_no_stop_token_comes_before_min_tokens(stop):
+    fields = {"sampling": Sampling(logit_bias={stop: 100}), "ignore_eos": False, "stop_token_ids": (9,)}
+    events = alone(request_for([1], min_tokens=5, **fields))
+    assert ([event.finish for event in events], events[-1].token) == ([None] * 5 + ["stop"], stop)
+    assert [event.token for event in alone(request_for([1], min_tokens=5, **fields), Only([4, stop]))] == [4, stop]
+
+
+def test_suppressed_tokens_are_not_picked():
+    (plain,) = alone(request_for([1], max_tokens=1))
+    core = fake_core()
+    core.suppress_tokens = (plain.token,)
+    assert run_together(core, [request_for([1], max_tokens=1)])[0][0].token == plain.logprob.top[1][0]
