@@ -24,6 +24,7 @@ from safetensors.torch import load_file, save_file
 
 from support.checkpoints import CHAT_TEMPLATE, tiny_tokenizer, write_tiny_checkpoint
 from support.conversions import CONFIGS, CONVERTED, HYBRIDS, original_values
+from support.families import CONVERSIONS
 from support.reference import PROSE
 from support.split_ling import RECORDING, write_decoded_ling
 
@@ -61,7 +62,7 @@ def add_prediction_layer(folder: Path, config: dict) -> None:
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
-def write_hybrid(folder: Path, overrides: dict) -> str:
+def write_published(folder: Path, overrides: dict) -> str:
     config = json.loads((write_tiny_checkpoint(folder, **overrides) / "config.json").read_text())
     if config.get("num_nextn_predict_layers") or config.get("mtp_num_hidden_layers"):
         add_prediction_layer(folder, config)
@@ -91,13 +92,16 @@ def record(folder: Path) -> dict:
 
 def main(names: list[str]) -> None:
     CONVERTED.mkdir(exist_ok=True)
-    for name in names or [*CONFIGS, *HYBRIDS, RECORDING.stem]:
+    for name in names or [*CONVERSIONS, *CONFIGS, *HYBRIDS, RECORDING.stem]:
         with tempfile.TemporaryDirectory() as scratch:
             folder, output = Path(scratch, name), CONVERTED / f"{name}.gguf"
+            if name in CONVERSIONS:
+                convert(folder, write_published(folder, CONVERSIONS[name].config), output)
+                continue
             if name in CONFIGS:
                 convert(folder, write_checkpoint(folder, CONFIGS[name]), output)
             elif name in HYBRIDS:
-                convert(folder, write_hybrid(folder, HYBRIDS[name]), output)
+                convert(folder, write_published(folder, HYBRIDS[name]), output)
             else:
                 write_decoded_ling(folder)
             (CONVERTED / f"{name}.json").write_text(json.dumps(record(folder)) + "\n")

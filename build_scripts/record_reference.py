@@ -21,11 +21,12 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
 from support.adapters import TINY_ADAPTERS, write_tiny_adapter
 from support.checkpoints import SMOL, write_tiny_checkpoint
+from support.families.llama import LONG_PHI3
 from support.reference import PROSE, RECORDINGS, TINY_CHECKPOINTS, TINY_FAMILIES
 
 SMOL_RECORDING = "smollm2-135m-instruct"
 VISION = re.compile("vision_tower|multi_modal_projector")
-TINY = TINY_CHECKPOINTS | TINY_FAMILIES
+TINY = TINY_CHECKPOINTS | TINY_FAMILIES | {"tiny-phi3-long": LONG_PHI3}
 
 
 def record(name: str, source: str, length: int, adapter: Path | None = None) -> None:

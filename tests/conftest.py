@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import inspect
 import json
 import os
 import signal
@@ -12,13 +13,18 @@ import pytest
 from precast.compiler import compile
 from precast.compiler.cache import cached_bundle
 from precast.runtime.bundle.writing import locked
-from support import checkpoints
-from support.reference import TINY_FAMILIES
+from support import checkpoints, tiny
+from support.families import CASES
 
 STORE = Path(__file__).parent.parent / ".pytest_cache" / "precast"
 
 # A shell starts a background job with SIGINT ignored, which the commands that tests interrupt would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_modifyitems(config, items):
+    if "matrix" not in config.getoption("markexpr"):
+        items[:] = [item for item in items if not item.get_closest_marker("matrix")]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -41,7 +47,10 @@ def tiny_checkpoint():
     """A function from config overrides to a folder that tests share, and so must not change."""
 
     def get(**config_overrides):
-        recipe = json.dumps(config_overrides, sort_keys=True).encode() + Path(checkpoints.__file__).read_bytes()
+        sources = (checkpoints, tiny, inspect.getmodule(checkpoints.model_type_of(config_overrides).draw))
+        recipe = json.dumps(
+            [checkpoints.tiny_config(**config_overrides), *map(inspect.getsource, sources)], sort_keys=True
+        ).encode()
         folder = STORE / "checkpoints" / hashlib.sha256(recipe).hexdigest()[:12] / "tiny"
         folder.parent.mkdir(parents=True, exist_ok=True)
         with locked(folder.parent):
@@ -64,8 +73,12 @@ def tiny_bundle(tiny_checkpoint):
 
 @pytest.fixture(scope="session")
 def family_bundle(tiny_bundle):
-    """A function that returns the bundle of one of `TINY_FAMILIES`, unquantized unless told otherwise."""
-    return lambda name, quant="none", **options: tiny_bundle(quant, **options, **TINY_FAMILIES[name])
+    """A function that returns the bundle of one of `CASES`, unquantized unless told otherwise."""
+
+    def get(name, quant="none", **options):
+        return tiny_bundle(quant, **{"kv_dtype": CASES[name].kv_dtype} | options, **CASES[name].config)
+
+    return get
 
 
 @pytest.fixture(scope="session")

@@ -36,10 +36,9 @@ from support.fake_model import (
     tokens_from,
     with_states,
 )
-from support.reference import TINY_FAMILIES
+from support.families import CASES
 
 CONTEXT = 96
-HYBRIDS = ("tiny-qwen3.5", "tiny-qwen3.5-moe", "tiny-ling3")
 SLOTS = {"lookup": 4, "model": 2, None: 12}
 """A hybrid has no drafter, so the same draw chooses how many states it has room for."""
 # Prompts are cut from a few texts that begin alike and repeat themselves, for the prefix cache and prompt lookup.
@@ -261,25 +260,23 @@ def test_scheduling_changes_no_bit_of_a_compiled_model(tiny_bundle, quant, kv_dt
     explore(compiled_cores(tiny_bundle(quant=quant, kv_dtype=kv_dtype), draft), examples=20)
 
 
-@pytest.mark.parametrize("name", [name for name in TINY_FAMILIES if name not in ("tiny-phi3-long", *HYBRIDS)])
-def test_scheduling_changes_no_bit_of_any_family(family_bundle, monkeypatch, name):
-    monkeypatch.setattr("precast.runtime.engine.loading.fit", tightest_fit)
-    draft = functools.partial(family_bundle, "tiny-gemma3")
-    explore(compiled_cores(family_bundle(name), draft), examples=12)
-
-
 @pytest.mark.usefixtures("close_checkpoints")
-@pytest.mark.parametrize("name", HYBRIDS)
-def test_scheduling_changes_no_bit_of_any_hybrid(family_bundle, monkeypatch, name):
-    make_plain_core = compiled_cores(family_bundle(name), None)
+@pytest.mark.parametrize("name", CASES)
+def test_scheduling_changes_no_bit_of_any_family(family_bundle, monkeypatch, name):
+    bundle = family_bundle(name)
+    make_plain_core = compiled_cores(bundle, functools.partial(family_bundle, "tiny-gemma3"))
 
-    def make_core(pages, step_tokens, drafter, threads):
+    def make_hybrid_core(pages, step_tokens, drafter, threads):
         monkeypatch.setattr(
             "precast.runtime.engine.loading.fit", lambda *given: with_states(fit(*given), SLOTS[drafter])
         )
         return make_plain_core(pages, step_tokens, "lookup", threads)
 
-    explore(make_core, examples=12, wanted=("lost states",))
+    if any(group.kind == "recurrent" for group in Bundle.open(bundle).manifest.decoder.cache_groups):
+        explore(make_hybrid_core, examples=12, wanted=("lost states",))
+    else:
+        monkeypatch.setattr("precast.runtime.engine.loading.fit", tightest_fit)
+        explore(make_plain_core, examples=12)
 
 
 def compiled_cores(path, draft):

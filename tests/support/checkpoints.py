@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
-from support.hybrid_weights import HYBRIDS, hybrid_weights, qwen_beside_vision_tower
+from support.families import MODEL_TYPES
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -47,42 +47,13 @@ CONFIG = {
 }
 
 
-_GEMMA = {
-    "hidden_act": None,
-    "hidden_activation": "gelu_pytorch_tanh",
-    "head_dim": 20,
-    "query_pre_attn_scalar": 28,
-    "rope_theta": 1e6,
-    "rope_local_base_freq": 1e4,
-    "sliding_window": 24,
-    "sliding_window_pattern": 2,
-    "num_hidden_layers": 3,
-}
-FAMILIES = {
-    "llama": {},
-    "mistral": {"architectures": ["MistralForCausalLM"], "sliding_window": None},
-    "mixtral": {"architectures": ["MixtralForCausalLM"], "num_local_experts": 5, "num_experts_per_tok": 2},
-    "qwen2": {"architectures": ["Qwen2ForCausalLM"], "attention_bias": None},
-    "qwen3": {"architectures": ["Qwen3ForCausalLM"], "head_dim": 20},
-    "qwen3_moe": {
-        "architectures": ["Qwen3MoeForCausalLM"],
-        "head_dim": 20,
-        "num_experts": 19,
-        "num_experts_per_tok": 3,
-        "moe_intermediate_size": 43,
-        "norm_topk_prob": True,
-    },
-    "gemma3_text": {"architectures": ["Gemma3ForCausalLM"], **_GEMMA},
-    "gemma3": {"architectures": ["Gemma3ForConditionalGeneration"], **_GEMMA},
-    "phi3": {"architectures": ["Phi3ForCausalLM"], "pad_token_id": 0, "original_max_position_embeddings": 1024},
-    "smollm3": {"architectures": ["SmolLM3ForCausalLM"], "pad_token_id": 0},
-    **HYBRIDS,
-}
-"""How each family's config differs from `CONFIG`."""
+def model_type_of(config):
+    """One that has no entry is written as a Llama."""
+    return MODEL_TYPES.get(config.get("model_type"), MODEL_TYPES["llama"])
 
 
 def tiny_config(**overrides):
-    config = CONFIG | FAMILIES.get(overrides.get("model_type"), {}) | overrides
+    config = CONFIG | model_type_of(overrides).config | overrides
     return {
         name: value for name, value in config.items() if value is not None or name in ("sliding_window", "q_lora_rank")
     }
@@ -96,11 +67,7 @@ def write_tiny_checkpoint(folder, seed=0, **config_overrides):
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     config = tiny_config(**config_overrides)
-    weights, saved = random_weights(config, seed), config
-    if config["model_type"] == "gemma3":
-        weights, saved = beside_vision_tower(weights, config)
-    if config["model_type"] in ("qwen3_5", "qwen3_5_moe"):
-        weights, saved = qwen_beside_vision_tower(weights, config)
+    weights, saved = model_type_of(config).publish(random_weights(config, seed), config)
     documents = {
         "config.json": saved,
         "generation_config.json": {"eos_token_id": config["eos_token_id"]},
@@ -131,75 +98,7 @@ def random_weights(config, seed=0):
 
 def draw_weights(config, random):
     """Map each tensor's name to what `random.normal` or `random.uniform` gives for it."""
-    return (hybrid_weights if config["model_type"] in HYBRIDS else _attention_weights)(config, random)
-
-
-def _attention_weights(config, random):
-    width, inner, vocabulary = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
-    head_size = config.get("head_dim") or width // config["num_attention_heads"]
-    queries, keys = config["num_attention_heads"] * head_size, config["num_key_value_heads"] * head_size
-    family, bias = config["model_type"], config.get("attention_bias")
-    gemma, weights = family in ("gemma3", "gemma3_text"), {}
-
-    def linear(name, rows, columns, bias=False, gain=1.0):
-        weights[f"{name}.weight"] = random.normal(0, gain / columns**0.5, (rows, columns))
-        if bias:
-            weights[f"{name}.bias"] = random.normal(0, 0.3, rows)
-
-    def norm(name, size=width):
-        weights[f"{name}.weight"] = random.uniform(0.5, 1.5, size) - gemma
-
-    def mlp(name, size, matrices=("gate_proj", "up_proj", "down_proj")):
-        for matrix, shape in zip(matrices, [(size, width), (size, width), (width, size)], strict=True):
-            linear(f"{name}.{matrix}", *shape, config["mlp_bias"])
-
-    def mixture(name, count, *expert):
-        linear(f"{name}.gate", count, width, gain=2.0)
-        for number in range(count):
-            mlp(f"{name}.experts.{number}", *expert)
-
-    def stack(name, whole, parts):
-        weights[f"{name}.{whole}.weight"] = np.concatenate([weights.pop(f"{name}.{part}.weight") for part in parts])
-
-    linear("model.embed_tokens", vocabulary, width, gain=2.0)
-    for index in range(config["num_hidden_layers"]):
-        layer = f"model.layers.{index}"
-        norm(f"{layer}.input_layernorm")
-        # Sharp attention makes a wrong position or a wrong page show in the logprobs.
-        linear(f"{layer}.self_attn.q_proj", queries, width, bias or family == "qwen2", gain=2.0)
-        linear(f"{layer}.self_attn.k_proj", keys, width, bias or family == "qwen2")
-        linear(f"{layer}.self_attn.v_proj", keys, width, bias or family == "qwen2")
-        linear(f"{layer}.self_attn.o_proj", width, queries, bias)
-        norm(f"{layer}.post_attention_layernorm")
-        if family == "mixtral":
-            mixture(f"{layer}.block_sparse_moe", config["num_local_experts"], inner, ("w1", "w3", "w2"))
-        elif family == "qwen3_moe" and index not in config.get("mlp_only_layers", ()):
-            mixture(f"{layer}.mlp", config["num_experts"], config["moe_intermediate_size"])
-        else:
-            mlp(f"{layer}.mlp", inner)
-        if gemma or family.startswith("qwen3"):
-            norm(f"{layer}.self_attn.q_norm", head_size)
-            norm(f"{layer}.self_attn.k_norm", head_size)
-        if gemma:
-            norm(f"{layer}.pre_feedforward_layernorm")
-            norm(f"{layer}.post_feedforward_layernorm")
-        if family == "phi3":
-            stack(f"{layer}.self_attn", "qkv_proj", ("q_proj", "k_proj", "v_proj"))
-            stack(f"{layer}.mlp", "gate_up_proj", ("gate_proj", "up_proj"))
-    norm("model.norm")
-    if not config["tie_word_embeddings"]:
-        linear("lm_head", vocabulary, width, gain=2.0)
-    return weights
-
-
-def beside_vision_tower(weights, config):
-    """Lay out Gemma 3 as the hub has the sizes that see. One tensor stands for the tower."""
-    outer = {name: config[name] for name in ("architectures", "model_type", "eos_token_id", "torch_dtype")}
-    text = {name: value for name, value in config.items() if name not in outer} | {"model_type": "gemma3_text"}
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    moved = {f"language_model.{name}": values for name, values in weights.items()}
-    tower = {"vision_tower.vision_model.post_layernorm.weight": np.ones(8, np.float32)}
-    return moved | tower, outer | {"text_config": text, "vision_config": vision | {"model_type": "siglip_vision_model"}}
+    return model_type_of(config).draw(config, random)
 
 
 def tiny_tokenizer(vocab_size=CONFIG["vocab_size"]):

@@ -1,4 +1,4 @@
-"""The families with kernels of their own, whole, on a GPU."""
+"""Each family, whole, on a GPU."""
 
 import numpy as np
 import pytest
@@ -9,6 +9,7 @@ from precast.runtime.engine.loading import load
 from precast.runtime.settings import EngineSettings
 from support.fake_model import bits, request_for, run_together
 from support.gpu import PLACES, Gpu
+from support.matrix import cases_on
 from support.reference import load_reference
 
 TOKENS = 75
@@ -21,7 +22,7 @@ def gpu(request):
     return Gpu.at(request)
 
 
-@pytest.mark.parametrize("name", ["tiny-gemma3", "tiny-qwen3-moe", "tiny-qwen3.5-moe", "tiny-ling3"])
+@pytest.mark.parametrize("name", cases_on("cuda"))
 def test_family_matches_transformers_with_the_same_bits_in_any_chunks(gpu, family_bundle, tmp_path, name):
     bundle = Bundle.open(gpu.rebuild(family_bundle(name), tmp_path / name))
     tokens, expected = load_reference(name)

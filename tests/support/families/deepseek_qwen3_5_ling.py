@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from support.tiny import Case, ModelType, Weights
+
 _LATENT = {"kv_lora_rank": 44, "qk_nope_head_dim": 18, "qk_rope_head_dim": 10, "v_head_dim": 21}
 _GROUPED = {
     "moe_intermediate_size": 43,
@@ -39,7 +41,7 @@ _QWEN_EXPERTS = {
     "moe_intermediate_size": 43,
     "shared_expert_intermediate_size": 50,
 }
-HYBRIDS = {
+_CONFIGS = {
     "deepseek_v3": {
         "architectures": ["DeepseekV3ForCausalLM"],
         **_LATENT,
@@ -70,28 +72,16 @@ HYBRIDS = {
         "share_expert_swiglu_limit_list": [0, 0, 0.5, 0.5],
     },
 }
-"""How each family's config differs from the tiny Llama's."""
 
 
-class _Weights:
+class _Weights(Weights):
     def __init__(self, config, random):
-        self.config, self.random, self.tensors = config, random, {}
-        self.family, self.width, self.heads = config["model_type"], config["hidden_size"], config["num_attention_heads"]
+        super().__init__(config, random)
+        self.family, self.bias = config["model_type"], config["attention_bias"]
         self.qwen, self.ling = self.family.startswith("qwen"), self.family == "bailing_hybrid"
 
-    def linear(self, name, rows, columns=None, gain=1.0, bias=False):
-        columns = columns or self.width
-        self.tensors[f"{name}.weight"] = self.random.normal(0, gain / columns**0.5, (rows, columns))
-        if bias and self.config["attention_bias"]:
-            self.tensors[f"{name}.bias"] = self.random.normal(0, 0.3, rows)
-
-    def norm(self, name, size=None, centred=True):
-        self.tensors[f"{name}.weight"] = self.random.uniform(0.5, 1.5, size or self.width) - (self.qwen and centred)
-
-    def mlp(self, name, size):
-        self.linear(f"{name}.gate_proj", size)
-        self.linear(f"{name}.up_proj", size)
-        self.linear(f"{name}.down_proj", self.width, size)
+    def norm(self, name, size=None, offset=None):
+        super().norm(name, size, self.qwen if offset is None else offset)
 
     def mixture(self, name):
         config = self.config
@@ -117,22 +107,22 @@ class _Weights:
     def latent_attention(self, name):
         rank, plain, turning, values = (self.config[field] for field in _LATENT)
         if query_rank := self.config.get("q_lora_rank"):
-            self.linear(f"{name}.q_a_proj", query_rank, bias=True)
+            self.linear(f"{name}.q_a_proj", query_rank, bias=self.bias)
             self.norm(f"{name}.q_a_layernorm", query_rank)
         self.linear(f"{name}.{'q_b_proj' if query_rank else 'q_proj'}", self.heads * (plain + turning), query_rank, 2.0)
-        self.linear(f"{name}.kv_a_proj_with_mqa", rank + turning, bias=True)
+        self.linear(f"{name}.kv_a_proj_with_mqa", rank + turning, bias=self.bias)
         self.norm(f"{name}.kv_a_layernorm", rank)
         self.linear(f"{name}.kv_b_proj", self.heads * (plain + values), rank)
-        self.linear(f"{name}.{'dense' if self.ling else 'o_proj'}", self.width, self.heads * values, bias=True)
+        self.linear(f"{name}.{'dense' if self.ling else 'o_proj'}", self.width, self.heads * values, bias=self.bias)
         if self.ling:
             self.linear(f"{name}.g_proj", self.heads)
 
     def gated_attention(self, name):
         size = self.config["head_dim"]
-        self.linear(f"{name}.q_proj", 2 * self.heads * size, bias=True)
+        self.linear(f"{name}.q_proj", 2 * self.heads * size, bias=self.bias)
         for side in "kv":
-            self.linear(f"{name}.{side}_proj", self.config["num_key_value_heads"] * size, bias=True)
-        self.linear(f"{name}.o_proj", self.width, self.heads * size, bias=True)
+            self.linear(f"{name}.{side}_proj", self.config["num_key_value_heads"] * size, bias=self.bias)
+        self.linear(f"{name}.o_proj", self.width, self.heads * size, bias=self.bias)
         for side in "qk":
             self.norm(f"{name}.{side}_norm", size)
 
@@ -152,7 +142,7 @@ class _Weights:
             self.linear(f"{name}.in_proj_{part}", rows)
         self.convolution(f"{name}.conv1d", channels, config["linear_conv_kernel_dim"])
         self.decays(name, heads, heads)
-        self.norm(f"{name}.norm", size, centred=False)
+        self.norm(f"{name}.norm", size, offset=0)
         self.linear(f"{name}.out_proj", self.width, heads * size)
 
     def kimi_delta_attention(self, name):
@@ -166,8 +156,8 @@ class _Weights:
         self.norm(f"{name}.o_norm", self.config["head_dim"])
         self.linear(f"{name}.o_proj", self.width, inner)
 
-    def layer(self, index):
-        config, name = self.config, f"model.layers.{index}"
+    def layer(self, name, index):
+        config = self.config
         attends = (index + 1) % (config.get("full_attention_interval") or config.get("layer_group_size") or 1) == 0
         self.norm(f"{name}.input_layernorm")
         if self.qwen:
@@ -182,15 +172,10 @@ class _Weights:
             self.mlp(f"{name}.mlp", config["intermediate_size"])
 
 
-def hybrid_weights(config, random):
-    weights, vocabulary = _Weights(config, random), config["vocab_size"]
-    weights.linear("model.word_embeddings" if weights.ling else "model.embed_tokens", vocabulary, gain=2.0)
-    for index in range(config["num_hidden_layers"]):
-        weights.layer(index)
-    weights.norm("model.norm")
-    if not config["tie_word_embeddings"]:
-        weights.linear("lm_head", vocabulary, gain=2.0)
-    return weights.tensors
+def _draw(config, random):
+    weights = _Weights(config, random)
+    embedding = "model.word_embeddings" if weights.ling else "model.embed_tokens"
+    return weights.decoder(weights.layer, embedding, offset=weights.qwen)
 
 
 def qwen_beside_vision_tower(weights, config):
@@ -201,3 +186,28 @@ def qwen_beside_vision_tower(weights, config):
     moved = {name.replace("model.", "model.language_model.", 1): values for name, values in weights.items()}
     others = {name: np.ones(8, np.float32) for name in ("model.visual.merger.norm.weight", "mtp.norm.weight")}
     return moved | others, outer | {"text_config": text}
+
+
+MODEL_TYPES = {name: ModelType(config, _draw) for name, config in _CONFIGS.items()}
+MODEL_TYPES |= {name: ModelType(_CONFIGS[name], _draw, qwen_beside_vision_tower) for name in ("qwen3_5", "qwen3_5_moe")}
+
+CASES = {
+    "tiny-deepseek-v3": Case(
+        {
+            "model_type": "deepseek_v3",
+            "attention_bias": True,
+            "rope_scaling": {
+                "type": "yarn",
+                "factor": 8.0,
+                "original_max_position_embeddings": 128,
+                "mscale": 1.0,
+                "mscale_all_dim": 0.7,
+            },
+        }
+    ),
+    "tiny-qwen3.5": Case({"model_type": "qwen3_5_text"}, limit=0.00022, kv_dtype="f16"),
+    "tiny-qwen3.5-moe": Case(
+        {"model_type": "qwen3_5_moe", "tie_word_embeddings": False, "linear_conv_kernel_dim": 3}, in_ci=("cuda",)
+    ),
+    "tiny-ling3": Case({"model_type": "bailing_hybrid"}, in_ci=("cuda", "metal", "aarch64")),
+}
