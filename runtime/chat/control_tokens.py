@@ -65,7 +65,7 @@ class PromptEncoder:
     def encode(
         self, render: Render, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]
     ) -> tuple[str, list[int]]:
-        """Return a chat's prompt and its ids. Where no caller's text spells a control token, they are the usual ones."""
+        """Return a chat's prompt and its ids. Where no text spells a control token, they are the usual ones."""
         if self._trusting:
             return self._as_written(render(messages, tools, variables))
         marker = _Marker(repr((messages, tools, variables)), self._for_users, self._for_assistant)
