@@ -26,6 +26,10 @@ from precast.server.local import LocalClient
 from precast.server.served import EngineClient, ServedModel
 from precast.server.startup import prepare_process, read_template
 
+_EXIT_SECONDS = 4
+"""From the end of the grace period. With the default one, that is within the 30 seconds that Kubernetes allows."""
+_RAY_EXIT_SECONDS = 60
+
 _say = functools.partial(click.echo, err=True)
 
 
@@ -150,7 +154,14 @@ def command(
             logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
             logging.getLogger("precast").setLevel(logging.INFO)
             announcement = f"Listening on {url_of(listener)}"
-            serve(app, listener, queue, grace_period, lambda: _say(announcement))
+            serve(
+                app,
+                listener,
+                queue,
+                grace_period,
+                _RAY_EXIT_SECONDS if replicas else _EXIT_SECONDS,
+                lambda: _say(announcement),
+            )
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """The routes."""
 
 import time
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.resources import files
 
@@ -23,8 +22,7 @@ from precast.server.metrics import Metrics, Monitor
 from precast.server.protocols import anthropic, chat, completions, embeddings, responses, tokens
 from precast.server.protocols.fields import Document
 from precast.server.served import EngineClient, Remote, ServedModel
-
-_TRANSLATING_THREADS = 4
+from precast.server.workers import Workers
 
 _PAGE_FILES = {
     "/": ("index.html", "text/html"),
@@ -64,7 +62,7 @@ _POST_ROUTES: dict[str, Translate] = {
 
 
 def create_app(engine: EngineClient, model: ServedModel, queue: RequestQueue, access: Access) -> Starlette:
-    service = Service(engine, model, queue, ThreadPoolExecutor(_TRANSLATING_THREADS, "precast-translate"))
+    service = Service(engine, model, queue, Workers())
     metrics, card = Metrics(engine), _model_card(model)
     posts = _POST_ROUTES | ({} if model.generates else dict.fromkeys(_GENERATING_ROUTES, _no_generation))
     if not model.embeds:
@@ -74,6 +72,8 @@ def create_app(engine: EngineClient, model: ServedModel, queue: RequestQueue, ac
         service.require_health()
         if queue.draining:
             raise shutting_down()
+        if engine.stalled or service.workers.stalled:
+            raise ApiError(503, "The server is stuck on earlier work. Restart it if this lasts.", code="stalled")
         if isinstance(engine, Remote) and not await engine.poll():
             raise ApiError(503, "No replica is running. Requests wait for Ray to start one.", code="no_replica")
         return json_response({"status": "ok"})

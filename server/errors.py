@@ -2,7 +2,8 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import msgspec
@@ -12,6 +13,11 @@ from precast.runtime.errors import ContextLengthError, PrecastError, RequestErro
 
 logger = logging.getLogger("precast.server")
 
+ERROR_KEY = "precast.error"
+"""Where a request's scope holds the error that ended it."""
+
+_QUOTED = re.compile(r"""(?<!\w)(?:'(?:\\.|[^'\\])*'?|"(?:\\.|[^"\\])*"?)""")
+_QUOTED_NAME = re.compile(r"""['"][\w.:/-]{1,64}['"]""")
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = {**_OPENAI_TYPES, 404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
 
@@ -45,6 +51,16 @@ class ApiError(Exception):
         logger.error("A request failed unexpectedly.", exc_info=error)
         return cls(500, "The server failed unexpectedly. Its log has the details.", code="server_error")
 
+    def cause(self) -> str:
+        """Return the start of the message, for the log, with none of the request's text but names.
+
+        A message has a client's text only in quotes, or in what a library or a template said, which follows a colon.
+        """
+        text = _QUOTED.sub(
+            lambda quoted: quoted[0] if _QUOTED_NAME.fullmatch(quoted[0]) else "'...'", self.message[:1000]
+        )
+        return text.partition(": ")[0][:200].encode("unicode_escape").decode()
+
     def for_openai(self) -> dict[str, Any]:
         kind = _OPENAI_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
         return {"error": {"message": str(self), "type": kind, "param": self.field, "code": self.code, **self.details}}
@@ -53,8 +69,9 @@ class ApiError(Exception):
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
         return {"type": "error", "error": {"type": kind, "message": str(self), "code": self.code, **self.details}}
 
-    def response(self, scope: Mapping[str, Any]) -> Response:
-        """Return the error in the shape that the request's sender expects."""
+    def response(self, scope: MutableMapping[str, Any]) -> Response:
+        """Return the error in the shape that the request's sender expects, and note it for the log."""
+        scope[ERROR_KEY] = self
         anthropic = scope["path"].startswith("/v1/messages") or b"anthropic-version" in dict(scope["headers"])
         return json_response(self.for_anthropic() if anthropic else self.for_openai(), self.status, self.headers)
 

@@ -4,6 +4,10 @@ from precast.runtime.chat.prompts import Job
 from precast.runtime.errors import RequestError
 
 BODY_BYTES = 8 * 2**20
+SMALL_BODY_BYTES = 2**16
+"""A body up to this size never waits for a larger one, and is never refused because of them."""
+QUEUED_BYTES = 2**26
+"""Of the bodies of all requests in the queue, whose memory is a small multiple of it."""
 NESTING = 64
 BRACKETS = 2**19
 """Of a body's `[` and `{`. Decoding holds the GIL, and each array or object costs it time."""
@@ -16,6 +20,12 @@ STOP_CHARACTERS = 1024
 TOP_LOGPROBS = 20
 SCORED_LOGPROBS = 2**21
 """Logprobs of prompts in one reply, the likeliest tokens' included."""
+GENERATED_LOGPROBS = 2**21
+"""The same, of generated tokens."""
+TEXT_TOKENS = 2**21
+"""Of a text that is tokenized or detokenized for a client. A full body of English has about as many."""
+TEXT_CHARACTERS = 2**24
+"""Of text that is detokenized, or echoed in all the choices together."""
 TOOLS = 256
 GRAMMAR_BYTES = 2**19
 """Covers a schema, a regex, a grammar, or all the tools' schemas together."""
@@ -26,8 +36,14 @@ ALL_GRAMMAR_BYTES = 2**21
 EMBEDDING_INPUTS = 2048
 EMBEDDING_TOKENS = 2**20
 """Of all the inputs of one request."""
+PREPARING_SECONDS = 30.0
+"""How long parsing, the template and tokenizing may take together."""
+HEADER_SECONDS = 20.0
+"""How long a client may take to send a request's headers."""
 STALL_SECONDS = 60.0
 """How long a client may take to send its body, or leave a reply unread."""
+CONNECTIONS = 8192
+"""Fewer, where the process may open fewer files."""
 
 
 def check_size(what: str, size: int, limit: int, field: str | None = None) -> None:
@@ -35,7 +51,25 @@ def check_size(what: str, size: int, limit: int, field: str | None = None) -> No
         raise RequestError(f"{what} is {size:,}, past the limit of {limit:,}.", field)
 
 
-def check_job(job: Job) -> None:
+def check_logprobs(count: int) -> None:
+    if count > GENERATED_LOGPROBS:
+        raise RequestError(
+            f"The answers' logprobs, with the likeliest tokens', are past the limit of {GENERATED_LOGPROBS:,}. "
+            "Ask for fewer answers, tokens or top logprobs.",
+            "logprobs",
+        )
+
+
+def check_job(job: Job, context: int) -> None:
+    # Only with ignore_eos is an answer's length known now. Any other is counted as it grows.
+    check_logprobs(
+        sum(
+            min(context - len(each.prompt), context if each.max_tokens is None else each.max_tokens)
+            * (1 + each.logprobs)
+            for each in job.requests
+            if each.logprobs is not None and each.ignore_eos and not job.stop and not each.constraint
+        )
+    )
     check_size("The number of stop strings", len(job.stop), STOP_STRINGS, "stop")
     check_size("A stop string's length", max(map(len, job.stop), default=0), STOP_CHARACTERS, "stop")
     constraint = job.requests[0].constraint

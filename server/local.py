@@ -7,14 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, replace
 
 from precast.runtime.engine.components import LoadedModel
+from precast.runtime.engine.embedder import is_one_input
 from precast.runtime.engine.pooling import Vector
 from precast.runtime.errors import RequestError
 from precast.runtime.request import Constraint, EngineStats, Request, Sampling, TokenEvent
 from precast.server import limits
 from precast.server.served import EmbeddingRequest, Embeddings
+from precast.server.workers import Workers
 
 TURN_TOKENS = 256
 """Tokens that a request embeds before it gives way to the others, or notices that its client has gone."""
+STALLED_STEP_SECONDS = 300.0
+"""Far longer than a step of a large model on a small machine."""
 
 
 class LocalClient:
@@ -23,6 +27,7 @@ class LocalClient:
     def __init__(self, loaded: LoadedModel) -> None:
         self._loaded = loaded
         self._embedding_thread = ThreadPoolExecutor(1, "precast-encoder")
+        self._workers = Workers()
         self._embedding_requests = self._embedded_tokens = 0
         # The first constraint has llguidance index the vocabulary with the GIL held, which would stall streams later.
         warm_up = Request(prompt=(0,), sampling=Sampling(), seed=0, max_tokens=0, constraint=Constraint())
@@ -33,6 +38,10 @@ class LocalClient:
     def healthy(self) -> bool:
         return self._loaded.healthy
 
+    @property
+    def stalled(self) -> bool:
+        return self._workers.stalled
+
     def check(self, request: Request) -> None:
         self._loaded.engine.check(request)
 
@@ -40,7 +49,9 @@ class LocalClient:
         return self._loaded.engine.generate(request)
 
     async def embed(self, request: EmbeddingRequest) -> Embeddings:
-        inputs = await asyncio.to_thread(self._checked_inputs, request)
+        given = [request.inputs] if is_one_input(request.inputs) else request.inputs
+        size = sum(len(each) if isinstance(each, str | list) else 1 for each in given)
+        inputs = await self._workers.run(lambda: self._checked_inputs(request), size)
         vectors: list[Vector] = []
         self._embedding_requests += 1
         try:

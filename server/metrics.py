@@ -9,13 +9,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from precast.server.errors import ApiError, logger
+from precast.server.errors import ERROR_KEY, ApiError, logger
 from precast.server.protocols.replies import Reply
 from precast.server.served import EngineClient, Remote
 
-# Where an endpoint leaves, in its scope, what became of the request.
 REPLY_KEY = "precast.reply"
-ERROR_KEY = "precast.error"
+"""Where an endpoint leaves its reply in the request's scope."""
 
 _GAUGES = {
     "waiting": ("requests_waiting", "Answers in the queue."),
@@ -67,7 +66,7 @@ class Metrics(Collector):
 
 
 class Monitor:
-    """Middleware that records each request once it has ended. Nothing that a client wrote is logged but the path."""
+    """Middleware that records each request once it has ended. Of a client's text it logs the path and names alone."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics, routes: Collection[str]) -> None:
         self._app = app
@@ -106,4 +105,7 @@ class Monitor:
                 f" prompt={reply.prompt_tokens} cached={reply.cached_tokens} output={reply.output_tokens}"
                 f" first_token={timings['prompt_ms'] / 1000:.2f}s speed={speed:.1f}/s"
             )
-        logger.info("%s", f"{line} {error.code}" if error and error.code else line)
+        if error:
+            named = error.code or error.field
+            line += f" {quote(named[:100], '[]')}: {error.cause()}" if named else f" {error.cause()}"
+        logger.info("%s", line)

@@ -65,8 +65,12 @@ class EngineClient(Protocol):
     @property
     def healthy(self) -> bool: ...
 
+    @property
+    def stalled(self) -> bool:
+        """Whether it has work, and has long got nowhere with it."""
+
     def check(self, request: Request) -> None:
-        """Raise `RequestError` for a request that `generate` would refuse at once. Called from any thread."""
+        """Raise `RequestError` for a request that `generate` would refuse at once. It runs on one of `Workers`."""
 
     def generate(self, request: Request) -> AsyncGenerator[TokenEvent, None]:
         """Yield an answer's tokens. Closing the generator cancels the request."""

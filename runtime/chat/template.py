@@ -9,13 +9,17 @@ import jinja2
 import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
-import jinja2.sandbox
 
-from precast.runtime.chat.messages import Message, Tool
+from precast.runtime.chat.messages import Message, Text, Tool
+from precast.runtime.chat.sandbox import OverBudget, Sandbox
 from precast.runtime.errors import PrecastError, RequestError
 
 # From the private use area, so that no template treats it specially. The space shows whether the template trims.
 _END_OF_MESSAGE = "\U000f0e0d\U000f0e0e "
+
+
+class TemplateLimitError(RequestError):
+    """A rendering went past its budget of time or text."""
 
 
 class _GenerationBlock(jinja2.ext.Extension):
@@ -43,10 +47,8 @@ def _to_json(
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
-def _environment() -> jinja2.Environment:
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, jinja2.ext.loopcontrols]
-    )
+def _environment() -> Sandbox:
+    environment = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, jinja2.ext.loopcontrols])
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
@@ -71,15 +73,23 @@ def _as_mapping(message: Message) -> dict[str, Any]:
 
 
 class ChatTemplate:
-    """A model's Jinja template, run in a sandbox. `special_tokens` are its variables, such as `bos_token`."""
+    """A model's Jinja template, in a sandbox with a budget. `special_tokens` are variables, like `bos_token`."""
 
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self.source = source
         self._special_tokens = special_tokens
         try:
-            self._template = _environment().from_string(source)
+            self._render = _environment().load(source)
         except jinja2.TemplateSyntaxError as error:
             raise PrecastError(f"The chat template is not valid Jinja, at line {error.lineno}: {error}") from None
+        except (RecursionError, SyntaxError):
+            raise PrecastError("The chat template is nested too deeply to be compiled.") from None
+        try:
+            self.render([Message("user", (Text("Hello"),))])
+        except TemplateLimitError as error:
+            raise PrecastError(f"{error} It did so on one short message. Use another, with --chat-template.") from None
+        except RequestError:
+            pass  # It may need a system message, or variables.
 
     def render(
         self,
@@ -101,7 +111,9 @@ class ChatTemplate:
         context["tools"] = [{"type": "function", "function": tool.declaration()} for tool in tools] or None
         context["add_generation_prompt"] = add_generation_prompt and not continue_final_message
         try:
-            text = self._template.render(context)
+            text = self._render(context)
+        except OverBudget as error:
+            raise TemplateLimitError(f"The chat template {error}.", "messages") from None
         except Exception as error:
             # A template is a program from the model's authors, and can fail in any way on input it did not foresee.
             raise RequestError(f"The chat template refused the messages: {error}", "messages") from None

@@ -38,6 +38,7 @@ class Transport(Protocol):
 class ClusterClient:
     healthy = True
     """Ray replaces an engine that stops, and requests wait for that."""
+    stalled = False
 
     def __init__(self, transport: Transport, fingerprint: str, admission: Admission | None) -> None:
         self.reports: list[Report] = []

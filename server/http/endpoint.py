@@ -1,32 +1,40 @@
 """One POST from its first byte to its last: admitted, read, translated, generated and written."""
 
 import asyncio
-import time
-from collections.abc import AsyncGenerator, Callable, Generator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from precast.runtime.chat.answers import Answer
 from precast.runtime.request import TokenEvent
 from precast.server import limits
-from precast.server.errors import ApiError, json_response
+from precast.server.errors import ERROR_KEY, ApiError
 from precast.server.http.queue import RequestQueue, Ticket
-from precast.server.metrics import ERROR_KEY, REPLY_KEY
+from precast.server.metrics import REPLY_KEY
+from precast.server.protocols.encoding import encode
 from precast.server.protocols.fields import Document
 from precast.server.protocols.replies import Deferred, Reply
 from precast.server.served import EngineClient, ServedModel
+from precast.server.workers import Workers
 
 Translate = Callable[[bytes, ServedModel], Reply | Deferred | Document]
 """Reads a body, and returns what is left to do or the finished result."""
 
 HUNG_UP = 499
+KEEP_ALIVE_SECONDS = 10.0
+"""How long a stream is silent before it gets a comment, so that proxies do not hang up."""
 
+_SLICE_BYTES = 2**17
+"""How much of a reply is made and sent before other requests get their turn."""
+_LARGE_BYTES = 2**19
+"""Of a body and its reply, from which on the request leaves memory worth returning."""
+_LOGPROB_BYTES = 64
+_JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -42,7 +50,7 @@ class Service:
     engine: EngineClient
     model: ServedModel
     queue: RequestQueue
-    workers: ThreadPoolExecutor
+    workers: Workers
 
     def require_health(self) -> None:
         if not self.engine.healthy:
@@ -58,8 +66,10 @@ class Endpoint:
         self._scope = scope
         self._receive = receive
         self._send = send
-        self._streaming: Reply | None = None
-        self._writing_since: float | None = None
+        self._reply: Reply | None = None
+        self._began = False
+        self._traffic = 0
+        """Bytes read and written."""
 
     def __await__(self) -> Generator[Any, None, None]:
         return self._run().__await__()
@@ -67,19 +77,18 @@ class Endpoint:
     async def _run(self) -> None:
         try:
             async with self._service.queue.admit() as ticket:
-                body = await self._read_body()
+                body = await self._read_body(ticket)
                 watcher = asyncio.create_task(self._watch(ticket))
                 try:
-                    response = await self._answer(body, ticket)
+                    await self._answer(body, ticket)
                 finally:
                     watcher.cancel()
         except Exception as error:
             await self._fail(ApiError.of(error))
-        else:
-            if response is not None:
-                await response(self._scope, self._receive, self._send)
+        if self._traffic + (self._reply.logprobs * _LOGPROB_BYTES if self._reply else 0) > _LARGE_BYTES:
+            self._service.workers.return_memory_soon()
 
-    async def _read_body(self) -> bytes:
+    async def _read_body(self, ticket: Ticket) -> bytes:
         # Starlette's own limit answers in plain text, where clients expect their protocol's error.
         too_large = ApiError(413, f"The body is past the limit of {limits.BODY_BYTES:,} bytes.")
         request, body = Request(self._scope, self._receive), bytearray()
@@ -90,8 +99,10 @@ class Endpoint:
             async with asyncio.timeout(limits.STALL_SECONDS):
                 async for chunk in request.stream():
                     body += chunk
+                    self._traffic += len(chunk)
                     if len(body) > limits.BODY_BYTES:
                         raise too_large
+                    self._service.queue.add_bytes(ticket, len(chunk))
         except ClientDisconnect:
             raise ApiError(HUNG_UP, "The client hung up.") from None
         except TimeoutError:
@@ -100,73 +111,88 @@ class Endpoint:
         return bytes(body)
 
     async def _watch(self, ticket: Ticket) -> None:
-        """Interrupt the request once its client has gone, or has long stopped reading."""
-        while self._writing_since is None or time.monotonic() - self._writing_since < limits.STALL_SECONDS:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(limits.STALL_SECONDS / 4):
-                    if (await self._receive())["type"] == "http.disconnect":
-                        break
+        """Interrupt the request once its client has gone, or has been dropped for not reading."""
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
         ticket.interrupt(ApiError(HUNG_UP, "The client hung up, or stopped reading."))
 
-    async def _answer(self, body: bytes, ticket: Ticket) -> Response | None:
-        """Return the response, or None once it has been streamed."""
-        service, loop = self._service, asyncio.get_running_loop()
-        reply = await loop.run_in_executor(service.workers, self._prepare, body)
-        if isinstance(reply, Response):
-            return reply
+    async def _answer(self, body: bytes, ticket: Ticket) -> None:
+        service = self._service
+        reply = await service.workers.run(lambda: self._prepare(body), len(body))
         if not isinstance(reply, Reply):
-            return await loop.run_in_executor(service.workers, json_response, await reply(service.engine))
+            await self._write(encode(reply if isinstance(reply, dict) else await reply(service.engine)), last=True)
+            return
         service.require_health()
         service.queue.reserve(ticket, len(reply.answers))
-        self._scope[REPLY_KEY] = reply
+        self._scope[REPLY_KEY] = self._reply = reply
+        opened, traffic = False, self._traffic
         async with aclosing(_read_tokens(service.engine, reply.answers)) as tokens:
-            async for answer, token in tokens:
-                deltas = reply.read(answer, token)
-                if not reply.stream:
+            async for arrival in tokens:
+                if arrival is None:
+                    if reply.stream and traffic == self._traffic:
+                        await self._write([b": keep-alive\n\n"])
+                    traffic = self._traffic
                     continue
-                # Only with the first token is it known that the request was accepted, and so what its status is.
-                if self._streaming is None:
-                    self._streaming = reply
-                    await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-                    await self._write(reply.opening() + reply.update(answer, deltas))
-                elif events := reply.update(answer, deltas):
-                    await self._write(events)
-        if not reply.stream:
-            return await loop.run_in_executor(service.workers, lambda: json_response(reply.whole()))
-        await self._write(reply.closing(), more=False)
-        return None
+                deltas = reply.read(*arrival)
+                if reply.stream:
+                    # Only with the first token is it known that the request was accepted, and so what its status is.
+                    await self._write(chain(() if opened else reply.opening(), reply.update(arrival[0], deltas)))
+                    opened = True
+        await self._write(reply.closing() if reply.stream else encode(reply.whole()), last=True)
 
-    def _prepare(self, body: bytes) -> Reply | Deferred | Response:
+    def _prepare(self, body: bytes) -> Reply | Deferred | Document:
         reply = self._translate(body, self._service.model)
-        if isinstance(reply, dict):
-            return json_response(reply)
         if isinstance(reply, Reply):
             for answer in reply.answers:
                 if answer.request.choice == 0:
                     self._service.engine.check(answer.request)
         return reply
 
-    async def _write(self, events: bytes, more: bool = True) -> None:
-        self._writing_since = time.monotonic()
-        await self._send({"type": "http.response.body", "body": events, "more_body": more})
-        self._writing_since = None
+    async def _write(self, pieces: Iterable[bytes], last: bool = False) -> None:
+        """Send part of a reply, making it no faster than the client reads it."""
+        pending = bytearray()
+        for piece in pieces:
+            pending += piece
+            while len(pending) > _SLICE_BYTES:
+                await self._send_bytes(bytes(pending[:_SLICE_BYTES]), last=False)
+                del pending[:_SLICE_BYTES]
+                await asyncio.sleep(0)
+        if pending or last or not self._began:
+            await self._send_bytes(bytes(pending), last)
+
+    async def _send_bytes(self, data: bytes, last: bool) -> None:
+        if not self._began:
+            length = [(b"content-length", b"%d" % len(data))] if last else []
+            headers = _STREAM_HEADERS if self._reply and self._reply.stream else _JSON_HEADERS + length
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+            self._began = True
+        self._traffic += len(data)
+        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
 
     async def _fail(self, error: ApiError) -> None:
         self._scope[ERROR_KEY] = error
-        # A client that has stopped reading cannot be told.
+        # A client that has stopped reading cannot be told, and nor can one that has half of a JSON reply.
         with suppress(TimeoutError):
             async with asyncio.timeout(1):
-                if self._streaming is None:
+                if not self._began:
                     await error.response(self._scope)(self._scope, self._receive, self._send)
-                else:
-                    await self._write(self._streaming.failure(error), more=False)
+                elif self._reply and self._reply.stream:
+                    await self._write(self._reply.failure(error), last=True)
 
 
 async def _read_tokens(
     engine: EngineClient, answers: Sequence[Answer]
-) -> AsyncGenerator[tuple[Answer, TokenEvent], None]:
-    """Yield the answers' tokens as they arrive. A stop string may finish an answer before the engine does."""
-    queue: asyncio.Queue[tuple[Answer, TokenEvent | Exception]] = asyncio.Queue(len(answers))
+) -> AsyncGenerator[tuple[Answer, TokenEvent] | None, None]:
+    """Yield the answers' tokens as they arrive, and None every `KEEP_ALIVE_SECONDS`.
+
+    A stop string may finish an answer before the engine does.
+    """
+    queue: asyncio.Queue[tuple[Answer, TokenEvent | Exception] | None] = asyncio.Queue(len(answers))
+
+    async def tick() -> None:
+        while True:
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            await queue.put(None)
 
     async def forward(answer: Answer) -> None:
         try:
@@ -177,9 +203,13 @@ async def _read_tokens(
             await queue.put((answer, error))
 
     unfinished = {answer: asyncio.create_task(forward(answer)) for answer in answers}
+    ticker = asyncio.create_task(tick())
     try:
         while unfinished:
-            answer, event = await queue.get()
+            if (arrival := await queue.get()) is None:
+                yield None
+                continue
+            answer, event = arrival
             if answer not in unfinished:
                 continue
             if isinstance(event, Exception):
@@ -188,5 +218,5 @@ async def _read_tokens(
             if answer.finish:
                 unfinished.pop(answer).cancel()
     finally:
-        for task in unfinished.values():
+        for task in (ticker, *unfinished.values()):
             task.cancel()

@@ -2,8 +2,13 @@
 
 import asyncio
 import errno
+import os
 import socket
+import threading
+import time
 from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from types import FrameType
 
 import uvicorn
@@ -11,6 +16,7 @@ from starlette.types import ASGIApp
 
 from precast.runtime.errors import PrecastError
 from precast.server.errors import logger
+from precast.server.http.connections import Connections
 from precast.server.http.queue import RequestQueue
 
 _BACKLOG = 2048
@@ -47,7 +53,7 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-class _Server(uvicorn.Server):
+class Server(uvicorn.Server):
     """The first signal stops admitting requests. The end of the grace period, or a second, ends those that remain."""
 
     def __init__(self, app: ASGIApp, queue: RequestQueue, grace_period: float, on_ready: Callable[[], None]) -> None:
@@ -71,18 +77,28 @@ class _Server(uvicorn.Server):
         self._grace_period = grace_period
         self._on_ready = on_ready
         self._signalled_again = False
+        self.signals: SimpleQueue[int] = SimpleQueue()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
+        # uvicorn is given no socket, because it would accept connections until the process had no descriptor left.
+        await super().startup([])
+        connections = Connections(self.config, self.server_state)
+        # The rest are left for /health, and for telling the others to retry.
+        self._queue.max_requests = connections.limit * 7 // 8
+        self._accepting = [asyncio.create_task(connections.accept(listener)) for listener in sockets or ()]
         self._on_ready()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._signalled_again = self.should_exit
         self.should_exit = self._queue.draining = True
+        self.signals.put(sig)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if self.server_state.tasks:
             logger.info("Stopping. Requests have %g s to finish; signal again to end them now.", self._grace_period)
+        for task in self._accepting:
+            task.cancel()
+        await asyncio.wait(self._accepting)
         closing = asyncio.create_task(super().shutdown(sockets))
         clock = asyncio.get_running_loop().time
         deadline = clock() + self._grace_period
@@ -94,7 +110,28 @@ class _Server(uvicorn.Server):
 
 
 def serve(
-    app: ASGIApp, listener: socket.socket, queue: RequestQueue, grace_period: float, on_ready: Callable[[], None]
+    app: ASGIApp,
+    listener: socket.socket,
+    queue: RequestQueue,
+    grace_period: float,
+    exit_seconds: float,
+    on_ready: Callable[[], None],
 ) -> None:
-    """Run until a signal has come and the requests have ended. `on_ready` is called once signals are handled."""
-    _Server(app, queue, grace_period, on_ready).run([listener])
+    """Run until a signal has come and the requests have ended. `on_ready` is called once signals are handled.
+
+    The process is ended by force if it is still there `exit_seconds` after the grace period.
+    """
+    server = Server(app, queue, grace_period, on_ready)
+    watchdog = (server.signals, grace_period, exit_seconds)
+    threading.Thread(target=_force_exit, args=watchdog, name="precast-watchdog", daemon=True).start()
+    server.run([listener])
+
+
+def _force_exit(signals: SimpleQueue[int], grace_period: float, exit_seconds: float) -> None:
+    signals.get()
+    with suppress(Empty):
+        signals.get(timeout=min(grace_period, threading.TIMEOUT_MAX))
+    time.sleep(exit_seconds)
+    # On a timer, since what is stuck may be the log itself, on a pipe that nobody reads.
+    threading.Timer(0.2, os._exit, [0]).start()
+    logger.warning("Some work did not stop, and is abandoned.")

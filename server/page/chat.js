@@ -48,7 +48,7 @@ async function* chunksOf(response) {
     if (done) throw new Error("The connection was lost.");
     const events = (pending + value).split("\n\n");
     pending = events.pop();
-    for (const data of events.map((event) => event.slice("data: ".length))) {
+    for (const data of events.filter((event) => !event.startsWith(":")).map((event) => event.slice("data: ".length))) {
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
       if (chunk.error) throw new Error(chunk.error.message);

@@ -12,8 +12,10 @@ from precast.runtime.chat.messages import Markup, Message, Tool, ToolCall, ToolC
 from precast.runtime.chat.prompts import Chat, Effort
 from precast.runtime.errors import RequestError
 from precast.server.errors import ApiError
+from precast.server.protocols.encoding import named_event
 from precast.server.protocols.fields import ChatFields, Count, Document, OutputFormat, convert, parse
-from precast.server.protocols.replies import Reply, named_event, new_id
+from precast.server.protocols.replies import Events, Reply, new_id
+from precast.server.protocols.spellings import respell_schema
 from precast.server.served import ServedModel
 
 
@@ -51,7 +53,7 @@ class CustomTool(Struct):
             raise RequestError(f"Tools of type {self.type!r:.60} are not supported: only the client's own.", "tools")
         examples = [f"Example input: {msgspec.json.encode(example).decode()}" for example in self.input_examples or ()]
         description = "\n".join(filter(None, [self.description, *examples]))
-        return Tool(self.name, description, self.input_schema, bool(self.strict))
+        return Tool(self.name, description, respell_schema(self.input_schema), bool(self.strict))
 
 
 class Choice(Struct):
@@ -189,27 +191,28 @@ class MessageReply(Reply):
         content = [_content_block(block, block.text) for block in self._blocks()]
         return {**self._message(), "content": content, **self._stop(), "timings": self.timings()}
 
-    def opening(self) -> bytes:
+    def opening(self) -> Events:
         return named_event({"type": "message_start", "message": self._message()})
 
-    def update(self, answer: Answer, deltas: Sequence[Delta]) -> bytes:
-        events = b""
+    def update(self, answer: Answer, deltas: Sequence[Delta]) -> Events:
         for block, text, opens in deltas:
             if opens:
-                events += (_block_stop(block.index - 1) if block.index else b"") + _block_start(block)
+                yield from _block_stop(block.index - 1) if block.index else ()
+                yield from _block_start(block)
             if text:
                 kind, key = _DELTAS[block.kind]
                 delta = {"type": kind, key: text}
-                events += named_event({"type": "content_block_delta", "index": block.index, "delta": delta})
-        return events
+                yield from named_event({"type": "content_block_delta", "index": block.index, "delta": delta})
 
-    def closing(self) -> bytes:
+    def closing(self) -> Events:
         last = self._blocks()[-1]
         delta = {"type": "message_delta", "delta": self._stop(), "usage": self._usage(), "timings": self.timings()}
-        events = b"" if self.answers[0].blocks else _block_start(last)
-        return events + _block_stop(last.index) + named_event(delta) + named_event({"type": "message_stop"})
+        yield from () if self.answers[0].blocks else _block_start(last)
+        yield from _block_stop(last.index)
+        yield from named_event(delta)
+        yield from named_event({"type": "message_stop"})
 
-    def failure(self, error: ApiError) -> bytes:
+    def failure(self, error: ApiError) -> Events:
         return named_event(error.for_anthropic())
 
     def _blocks(self) -> list[Block]:
@@ -246,11 +249,11 @@ class MessageReply(Reply):
         }
 
 
-def _block_start(block: Block) -> bytes:
+def _block_start(block: Block) -> Events:
     return named_event(
         {"type": "content_block_start", "index": block.index, "content_block": _content_block(block, "")}
     )
 
 
-def _block_stop(index: int) -> bytes:
+def _block_stop(index: int) -> Events:
     return named_event({"type": "content_block_stop", "index": index})

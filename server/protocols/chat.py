@@ -11,7 +11,8 @@ from precast.runtime.chat.prompts import Chat, Effort
 from precast.runtime.errors import RequestError
 from precast.server.protocols.fields import ChatFields, Choices, Count, Document, OutputFormat, TopLogprobs, parse
 from precast.server.protocols.openai import ChoicesReply, StreamOptions
-from precast.server.protocols.replies import Reply, logprob_entries
+from precast.server.protocols.replies import Events, Reply, logprob_entries
+from precast.server.protocols.spellings import respell_schema
 from precast.server.served import ServedModel
 
 
@@ -22,7 +23,7 @@ class Function(Struct):
     strict: bool | None = None
 
     def tool(self) -> Tool:
-        return Tool(self.name, self.description or "", self.parameters, bool(self.strict))
+        return Tool(self.name, self.description or "", respell_schema(self.parameters), bool(self.strict))
 
 
 class FunctionTool(Struct):
@@ -161,24 +162,24 @@ class ChatReply(ChoicesReply):
         logprobs = self._logprobs(answer, 0)
         return {"index": answer.index, "message": message, "logprobs": logprobs, "finish_reason": answer.finish}
 
-    def opening(self) -> bytes:
-        return b"".join(self._chunk(answer, {"role": "assistant", "content": ""}) for answer in self.answers)
+    def opening(self) -> Events:
+        for answer in self.answers:
+            yield from self._chunk(answer, {"role": "assistant", "content": ""})
 
-    def update(self, answer: Answer, deltas: Sequence[Delta]) -> bytes:
-        logprobs = self._logprobs(answer, max(len(answer.tokens) - 1, 0))
-        if logprobs and not logprobs["content"]:
-            logprobs = None
-        events = b""
+    def update(self, answer: Answer, deltas: Sequence[Delta]) -> Events:
+        last = max(len(answer.tokens) - 1, 0)
+        logprobs = self._logprobs(answer, last) if answer.visible_logprobs(last) else None
         for delta in deltas:
-            events += self._chunk(answer, self._delta(answer, delta), logprobs)
+            yield from self._chunk(answer, self._delta(answer, delta), logprobs)
             logprobs = None
         if logprobs:
-            events += self._chunk(answer, {}, logprobs)
-        return events + self._chunk(answer, {}, None, answer.finish) if answer.finish else events
+            yield from self._chunk(answer, {}, logprobs)
+        if answer.finish:
+            yield from self._chunk(answer, {}, None, answer.finish)
 
     def _chunk(
         self, answer: Answer, delta: Document, logprobs: Document | None = None, finish: str | None = None
-    ) -> bytes:
+    ) -> Events:
         return self.chunk({"index": answer.index, "delta": delta, "logprobs": logprobs, "finish_reason": finish})
 
     def _delta(self, answer: Answer, delta: Delta) -> Document:
@@ -191,4 +192,4 @@ class ChatReply(ChoicesReply):
     def _logprobs(self, answer: Answer, start: int) -> Document | None:
         if answer.request.logprobs is None:
             return None
-        return {"content": logprob_entries(self.model.tokenizer, answer.visible_logprobs(start)), "refusal": None}
+        return {"content": logprob_entries(self.model.tokenizer, answer, start), "refusal": None}

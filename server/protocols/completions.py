@@ -1,6 +1,7 @@
 """POST /v1/completions"""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from precast.runtime.chat.answers import Answer, Delta
@@ -9,9 +10,11 @@ from precast.runtime.chat.tokenizer import Detokenizer, Tokenizer
 from precast.runtime.errors import RequestError
 from precast.runtime.request import Logprob
 from precast.server import limits
+from precast.server.protocols.encoding import LazyList
 from precast.server.protocols.fields import Choices, Count, Document, GenerationFields, OutputFormat, TopLogprobs, parse
 from precast.server.protocols.openai import ChoicesReply, StreamOptions
-from precast.server.protocols.replies import Reply, token_name
+from precast.server.protocols.replies import Events, Reply, token_name
+from precast.server.protocols.tokens import text_of
 from precast.server.served import ServedModel
 
 Prompt = str | list[int]
@@ -51,7 +54,13 @@ def create(data: bytes, model: ServedModel) -> Reply:
         logprobs=body.logprobs,
         score_prompt=score_prompt,
     )
-    return CompletionReply(completion_job(ids, options), model, body, prompts)
+    texts = []
+    if body.echo or body.logprobs is not None:
+        texts = [text_of(each, model.tokenizer, "prompt") if isinstance(each, list) else each for each in prompts]
+    if body.echo:
+        echoed = body.n * sum(map(len, texts))
+        limits.check_size("n times the length of the prompts to echo", echoed, limits.TEXT_CHARACTERS, "echo")
+    return CompletionReply(completion_job(ids, options), model, body, texts)
 
 
 def _prompts(prompt: str | list[Any]) -> list[Prompt]:
@@ -75,59 +84,69 @@ class _LogprobTable:
         self._taken = 0
 
     def take(self) -> Document:
-        """Return the rows that have not been returned yet."""
-        answer, rows = self._answer, []
-        if self._echo:
-            self._echo = False
-            ids, offset = answer.request.prompt, 0
-            special = self._tokenizer.special.intersection(ids)
-            written = {token for token in special if token_name(self._tokenizer, token) in self._prompt}
-            detokenizer = Detokenizer(self._tokenizer, continues=False, shown=written)
-            for token, logprob in zip(ids, (None, *(answer.prompt_logprobs or ())), strict=True):
-                rows.append(self._row(token, logprob, offset))
-                offset += len(detokenizer.push(token))
+        """Return the rows that have not been returned yet. They must be written before any more are taken."""
+        answer, echo = self._answer, self._echo
         # A final stop token is listed too: evaluation harnesses drop the last row without looking at it.
-        for token, logprob in answer.logprobs[self._taken :]:
-            rows.append(self._row(token, logprob, self._offset))
-            self._offset += len(self._detokenizer.push(token))
-        self._taken = len(answer.logprobs)
-        names = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
-        return {name: [row[column] for row in rows] for column, name in enumerate(names)}
+        generated = answer.logprobs[self._taken :]
+        self._echo, self._taken = False, len(answer.logprobs)
 
-    def _row(self, token: int, logprob: Logprob | None, offset: int) -> tuple[Any, ...]:
-        name = token_name(self._tokenizer, token)
+        def rows() -> Iterator[tuple[int, Logprob | None]]:
+            scores = chain([None], answer.prompt_logprobs or ())
+            return chain(zip(answer.request.prompt, scores, strict=True) if echo else (), generated)
+
+        def offsets() -> Iterator[int]:
+            yield from self._prompt_offsets() if echo else ()
+            for token, _ in generated:
+                yield self._offset
+                self._offset += len(self._detokenizer.push(token))
+
+        return {
+            "tokens": LazyList(lambda: (token_name(self._tokenizer, token) for token, _ in rows())),
+            "token_logprobs": LazyList(lambda: (None if each is None else each.value for _, each in rows())),
+            "top_logprobs": LazyList(lambda: (self._top(*row) for row in rows())),
+            "text_offset": LazyList(offsets),
+        }
+
+    def _prompt_offsets(self) -> Iterator[int]:
+        ids, offset = self._answer.request.prompt, 0
+        special = self._tokenizer.special.intersection(ids)
+        written = {token for token in special if token_name(self._tokenizer, token) in self._prompt}
+        detokenizer = Detokenizer(self._tokenizer, continues=False, shown=written)
+        for token in ids:
+            yield offset
+            offset += len(detokenizer.push(token))
+
+    def _top(self, token: int, logprob: Logprob | None) -> dict[str, float] | None:
         if logprob is None:
-            return name, None, None, offset
+            return None
         top: dict[str, float] = {}
         # A vocabulary may spell one text twice, as a word and as a byte. The likelier keeps the name.
         for other, value in (*logprob.top, (token, logprob.value)):
             top.setdefault(token_name(self._tokenizer, other), value)
-        return name, logprob.value, top, offset
+        return top
 
 
 class CompletionReply(ChoicesReply):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, job: Job, model: ServedModel, body: Body, prompts: Sequence[Prompt]) -> None:
+    def __init__(self, job: Job, model: ServedModel, body: Body, prompts: Sequence[str]) -> None:
         super().__init__(job, model, body.stream, body.stream_options)
-        self._body = body
+        self._n, self._echo, self._scored = body.n, body.echo, body.logprobs is not None
         self._prompts = prompts
         self._tables: dict[int, _LogprobTable] = {}
 
     def choice(self, answer: Answer) -> Document:
         return self._choice(answer, answer.text(), first=True)
 
-    def update(self, answer: Answer, deltas: Sequence[Delta]) -> bytes:
+    def update(self, answer: Answer, deltas: Sequence[Delta]) -> Events:
         choice = self._choice(answer, "".join([delta.text for delta in deltas]), first=len(answer.tokens) <= 1)
-        return self.chunk(choice) if choice["text"] or choice["logprobs"] or answer.finish else b""
+        return self.chunk(choice) if choice["text"] or choice["logprobs"] or answer.finish else ()
 
     def _choice(self, answer: Answer, text: str, first: bool) -> Document:
-        body, tokenizer = self._body, self.model.tokenizer
-        if first and (body.echo or body.logprobs is not None):
-            prompt = self._prompts[answer.index // body.n]
-            prompt = prompt if isinstance(prompt, str) else tokenizer.decode(prompt, skip_special_tokens=False)
-            self._tables[answer.index] = _LogprobTable(tokenizer, answer, prompt, body.echo)
-            text = prompt + text if body.echo else text
-        logprobs = None if body.logprobs is None else self._tables[answer.index].take()
+        if first and (self._echo or self._scored):
+            prompt = self._prompts[answer.index // self._n]
+            self._tables[answer.index] = _LogprobTable(self.model.tokenizer, answer, prompt, self._echo)
+            text = prompt + text if self._echo else text
+        logprobs = self._tables[answer.index].take() if self._scored else None
         return {"index": answer.index, "text": text, "logprobs": logprobs, "finish_reason": answer.finish}

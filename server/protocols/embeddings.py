@@ -1,6 +1,5 @@
 """POST /v1/embeddings"""
 
-import asyncio
 import base64
 from typing import Literal
 
@@ -10,6 +9,7 @@ from precast.runtime.engine.embedder import is_one_input
 from precast.runtime.engine.pooling import Vector
 from precast.runtime.errors import RequestError
 from precast.server import limits
+from precast.server.protocols.encoding import LazyList
 from precast.server.protocols.fields import Document, parse
 from precast.server.protocols.replies import Deferred
 from precast.server.served import EmbeddingRequest, EngineClient, ServedModel
@@ -49,7 +49,7 @@ def create(data: bytes, model: ServedModel) -> Deferred:
 
     async def finish(engine: EngineClient) -> Document:
         vectors, tokens = await engine.embed(EmbeddingRequest(body.input, body.dimensions))
-        items = await asyncio.to_thread(lambda: [item(index, vector) for index, vector in enumerate(vectors)])
+        items = LazyList(lambda: (item(index, vector) for index, vector in enumerate(vectors)))
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return {"object": "list", "data": items, "model": model.name, "usage": usage}
 

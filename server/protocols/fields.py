@@ -1,6 +1,7 @@
 """Reading a request's JSON, and the fields that every protocol shares."""
 
 import codecs
+import contextlib
 import dataclasses
 import re
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from precast.runtime.chat.prompts import Chat, GenerationOptions
 from precast.runtime.errors import RequestError
 from precast.runtime.request import Sampling
 from precast.server import limits
+from precast.server.protocols.spellings import respell, respell_schema
 from precast.server.served import ServedModel
 
 Body = TypeVar("Body", bound=Struct)
@@ -150,7 +152,7 @@ class GenerationFields(_SamplingFields, kw_only=True):
             seed=None if self.seed == -1 else self.seed,
             ignore_eos=self.ignore_eos,
             cache_salt=self.cache_salt,
-            json_schema=self.json_schema if schema is None else schema,
+            json_schema=respell_schema(self.json_schema if schema is None else schema),
             regex=self.regex,
             grammar=self.grammar,
             **own,
@@ -185,15 +187,20 @@ def parse(data: bytes, shape: type[Body], unsupported: Mapping[str, tuple[Any, .
     """Check a body against its route's fields. Nulls and unknown fields pass, unless they are `unsupported`."""
     document = {name: value for name, value in _decode(data).items() if value is not None}
     for name in sorted(unsupported.keys() & document.keys() - set(shape.__struct_fields__)):
-        if document[name] not in ([], *unsupported[name]):
+        # An empty object is Lua's empty list, but for the one field that it turns on.
+        empty: tuple[Any, ...] = ([],) if name == "web_search_options" else ([], {})
+        if document[name] not in (*empty, *unsupported[name]):
             raise RequestError(f"The field {name!r} is not supported on this route. Leave it out.", name)
     return convert(document, shape)
 
 
 def convert(value: Any, shape: type[Body], within: str = "") -> Body:
     """Check part of a body, which stands at the path `within`."""
-    try:
+    with contextlib.suppress(msgspec.ValidationError):
         return msgspec.convert(value, shape, str_keys=True)
+    try:
+        # Only now, since it takes many times as long.
+        return msgspec.convert(respell(value, shape), shape, str_keys=True)
     except msgspec.ValidationError as error:
         problem, path = str(error), ""
         if place := re.search(r" - at (?:`key` in )?`\$(.*)`$", problem):

@@ -8,8 +8,9 @@ from msgspec import Struct
 from precast.runtime.chat.answers import Answer
 from precast.runtime.chat.prompts import Job
 from precast.server.errors import ApiError
+from precast.server.protocols.encoding import data_event
 from precast.server.protocols.fields import Document
-from precast.server.protocols.replies import Reply, data_event, new_id
+from precast.server.protocols.replies import Events, Reply, new_id
 from precast.server.served import ServedModel
 
 
@@ -43,7 +44,7 @@ class ChoicesReply(Reply):
     def whole(self) -> Document:
         return self._last([self.choice(answer) for answer in self.answers])
 
-    def chunk(self, choice: Document) -> bytes:
+    def chunk(self, choice: Document) -> Events:
         chunk = {**self._envelope, "choices": [choice]}
         if choice["finish_reason"] is not None:
             self._unfinished -= 1
@@ -51,10 +52,12 @@ class ChoicesReply(Reply):
                 chunk["timings"] = self.timings()
         return data_event(chunk)
 
-    def closing(self) -> bytes:
-        return (data_event(self._last([])) if self._include_usage else b"") + b"data: [DONE]\n\n"
+    def closing(self) -> Events:
+        if self._include_usage:
+            yield from data_event(self._last([]))
+        yield b"data: [DONE]\n\n"
 
-    def failure(self, error: ApiError) -> bytes:
+    def failure(self, error: ApiError) -> Events:
         return data_event(error.for_openai())
 
     def _last(self, choices: Sequence[Document]) -> Document:

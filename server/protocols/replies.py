@@ -3,36 +3,26 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
-
-import msgspec
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 
 from precast.runtime.chat.answers import Answer, Delta
 from precast.runtime.chat.prompts import Job
 from precast.runtime.chat.tokenizer import Tokenizer
-from precast.runtime.request import Logprob, TokenEvent
+from precast.runtime.request import TokenEvent
 from precast.server import limits
 from precast.server.errors import ApiError
+from precast.server.protocols.encoding import LazyList
 from precast.server.protocols.fields import Document
 from precast.server.served import EngineClient, ServedModel
 
 Deferred = Callable[[EngineClient], Awaitable[Document]]
 """A reply that takes work other than generating. It is cancelled if its caller hangs up."""
-
-_encode = msgspec.json.Encoder().encode
+Events = Iterable[bytes]
+"""Server-sent events, in pieces that are made as they are sent."""
 
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
-
-
-def data_event(document: Any) -> bytes:
-    return b"data: %b\n\n" % _encode(document)
-
-
-def named_event(document: Document) -> bytes:
-    return b"event: %b\ndata: %b\n\n" % (document["type"].encode(), _encode(document))
 
 
 def token_name(tokenizer: Tokenizer, token: int) -> str:
@@ -44,26 +34,29 @@ def token_name(tokenizer: Tokenizer, token: int) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-def logprob_entries(tokenizer: Tokenizer, logprobs: Sequence[tuple[int, Logprob]]) -> list[Document]:
-    """Return logprobs as chat completions and the Responses API list them."""
+def logprob_entries(tokenizer: Tokenizer, answer: Answer, start: int) -> LazyList:
+    """Return an answer's logprobs from some token on, as chat completions and the Responses API list them."""
 
     def entry(token: int, value: float) -> Document:
         return {"token": token_name(tokenizer, token), "logprob": value, "bytes": list(tokenizer.token_bytes(token))}
 
-    return [
-        {**entry(token, logprob.value), "top_logprobs": [entry(*pair) for pair in logprob.top]}
-        for token, logprob in logprobs
-    ]
+    def rows() -> Iterator[Document]:
+        for token, logprob in answer.visible_logprobs(start):
+            yield {**entry(token, logprob.value), "top_logprobs": [entry(*pair) for pair in logprob.top]}
+
+    return LazyList(rows)
 
 
 class Reply(ABC):
     """The answers to one HTTP request. A subclass spells them, whole or as server-sent events."""
 
     def __init__(self, job: Job, model: ServedModel, stream: bool) -> None:
-        limits.check_job(job)
+        limits.check_job(job, model.context)
         self.model = model
         self.stream = stream
         self.answers = [Answer(job, model.tokenizer, index) for index in range(len(job.requests))]
+        self.logprobs = 0
+        """How many the generated tokens have had so far, the likeliest tokens' included."""
         self.created = int(time.time())
         self.started_at = self.first_token_at = self.last_token_at = time.perf_counter()
 
@@ -71,24 +64,27 @@ class Reply(ABC):
         self.last_token_at = time.perf_counter()
         if self.first_token_at == self.started_at:
             self.first_token_at = self.last_token_at
+        if event.logprob is not None:
+            self.logprobs += 1 + (answer.request.logprobs or 0)
+            limits.check_logprobs(self.logprobs)
         return answer.read(event)
 
     @abstractmethod
     def whole(self) -> Document: ...
 
-    def opening(self) -> bytes:
+    def opening(self) -> Events:
         """Return the events that come before any delta. The first token has arrived by now."""
-        return b""
+        return ()
 
     @abstractmethod
-    def update(self, answer: Answer, deltas: Sequence[Delta]) -> bytes:
+    def update(self, answer: Answer, deltas: Sequence[Delta]) -> Events:
         """Return the events for one token, which was the answer's last if that has finished."""
 
     @abstractmethod
-    def closing(self) -> bytes: ...
+    def closing(self) -> Events: ...
 
     @abstractmethod
-    def failure(self, error: ApiError) -> bytes: ...
+    def failure(self, error: ApiError) -> Events: ...
 
     @property
     def prompt_tokens(self) -> int:

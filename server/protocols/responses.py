@@ -12,8 +12,9 @@ from precast.runtime.chat.prompts import Chat, Job
 from precast.runtime.errors import RequestError
 from precast.server.errors import ApiError
 from precast.server.protocols.chat import Function, Thinking
+from precast.server.protocols.encoding import LazyList, named_event
 from precast.server.protocols.fields import ChatFields, Count, Document, OutputFormat, TopLogprobs, convert, parse
-from precast.server.protocols.replies import Reply, logprob_entries, named_event, new_id
+from precast.server.protocols.replies import Events, Reply, logprob_entries, new_id
 from precast.server.served import ServedModel
 
 
@@ -130,6 +131,7 @@ def _tool_choice(body: Body) -> ToolChoice:
             return ToolChoice(mode=other, parallel=body.parallel_tool_calls)
 
 
+_ECHOED = ("instructions", "max_output_tokens", "parallel_tool_calls", "tool_choice", "tools")
 _ID_PREFIXES = {"reasoning": "rs_", "text": "msg_", "call": "fc_"}
 _EVENT_NAMES = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 
@@ -137,7 +139,9 @@ _EVENT_NAMES = {"reasoning": "reasoning_text", "text": "output_text", "call": "f
 class ResponsesReply(Reply):
     def __init__(self, job: Job, model: ServedModel, body: Body) -> None:
         super().__init__(job, model, body.stream)
-        self._body = body
+        echoed = {name: getattr(body, name) for name in _ECHOED} | {"metadata": body.metadata or {}}
+        # Encoded once, and away from the event loop: a stream repeats them three times, and they may be most of a body.
+        self._echoed = {name: msgspec.Raw(msgspec.json.encode(value)) for name, value in echoed.items()}
         self._answer = self.answers[0]
         self._id = new_id("resp_")
         self._sequence_number = -1
@@ -160,34 +164,35 @@ class ResponsesReply(Reply):
             timings=self.timings(),
         )
 
-    def opening(self) -> bytes:
+    def opening(self) -> Events:
         response = self._response("in_progress")
-        return self._event("created", response=response) + self._event("in_progress", response=response)
+        yield from self._event("created", response=response)
+        yield from self._event("in_progress", response=response)
 
-    def update(self, answer: Answer, deltas: Sequence[Delta]) -> bytes:
-        events = b""
+    def update(self, answer: Answer, deltas: Sequence[Delta]) -> Events:
         for block, text, opens in deltas:
             if opens:
-                events += (self._done(answer.blocks[block.index - 1]) if block.index else b"") + self._added(block)
+                yield from self._done(answer.blocks[block.index - 1]) if block.index else ()
+                yield from self._added(block)
             if text:
                 extra = {"logprobs": self._new_logprobs()} if block.kind == "text" else {}
-                events += self._block_event(f"{_EVENT_NAMES[block.kind]}.delta", block, delta=text, **extra)
-        return events
+                yield from self._block_event(f"{_EVENT_NAMES[block.kind]}.delta", block, delta=text, **extra)
 
-    def closing(self) -> bytes:
+    def closing(self) -> Events:
         response = self.whole()
-        last = b"".join(self._done(block) for block in self._answer.blocks[-1:])
-        return last + self._event(response["status"], response=response)
+        for block in self._answer.blocks[-1:]:
+            yield from self._done(block)
+        yield from self._event(response["status"], response=response)
 
-    def failure(self, error: ApiError) -> bytes:
+    def failure(self, error: ApiError) -> Events:
         # The specification has the fields at the top. The openai package raises only when they are under "error".
         fields = error.for_openai()["error"]
-        event = named_event({**fields, "type": "error", "error": fields, "sequence_number": self._next_number()})
+        yield from named_event({**fields, "type": "error", "error": fields, "sequence_number": self._next_number()})
         failed = self._response("failed", error={"code": "server_error", "message": str(error)})
-        return event + self._event("failed", response=failed)
+        yield from self._event("failed", response=failed)
 
     def _response(self, status: str, **fields: Any) -> Document:
-        body, sampling = self._body, self._answer.request.sampling
+        sampling = self._answer.request.sampling
         return {
             "id": self._id,
             "object": "response",
@@ -198,16 +203,11 @@ class ResponsesReply(Reply):
             "incomplete_details": None,
             "output": [],
             "usage": None,
-            "instructions": body.instructions,
-            "max_output_tokens": body.max_output_tokens,
-            "metadata": body.metadata or {},
-            "parallel_tool_calls": body.parallel_tool_calls,
+            **self._echoed,
             "previous_response_id": None,
             "store": False,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
-            "tool_choice": msgspec.to_builtins(body.tool_choice),
-            "tools": msgspec.to_builtins(body.tools),
             "truncation": "disabled",
             **fields,
         }
@@ -229,38 +229,34 @@ class ResponsesReply(Reply):
         text = "" if started else block.text
         if block.kind == "reasoning":
             return {"type": "reasoning_text", "text": text}
-        logprobs = [] if started else self._answer.visible_logprobs(self._answer.reasoning_tokens)
-        entries = logprob_entries(self.model.tokenizer, logprobs)
+        entries = [] if started else logprob_entries(self.model.tokenizer, self._answer, self._answer.reasoning_tokens)
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": entries}
 
-    def _new_logprobs(self) -> list[Document]:
-        if not self._answer.logprobs:
-            return []
+    def _new_logprobs(self) -> LazyList:
         start, self._logprobs_sent = max(self._logprobs_sent, self._answer.reasoning_tokens), len(self._answer.tokens)
-        return logprob_entries(self.model.tokenizer, self._answer.visible_logprobs(start))
+        return logprob_entries(self.model.tokenizer, self._answer, start)
 
-    def _added(self, block: Block) -> bytes:
-        events = self._event("output_item.added", output_index=block.index, item=self._item(block, started=True))
-        if block.kind == "call":
-            return events
-        return events + self._block_event("content_part.added", block, part=self._part(block, started=True))
+    def _added(self, block: Block) -> Events:
+        yield from self._event("output_item.added", output_index=block.index, item=self._item(block, started=True))
+        if block.kind != "call":
+            yield from self._block_event("content_part.added", block, part=self._part(block, started=True))
 
-    def _done(self, block: Block) -> bytes:
+    def _done(self, block: Block) -> Events:
         item, name = self._item(block), f"{_EVENT_NAMES[block.kind]}.done"
         if block.kind == "call":
-            events = self._block_event(name, block, name=block.name, arguments=block.text)
+            yield from self._block_event(name, block, name=block.name, arguments=block.text)
         else:
             part = item["content"][0]
-            events = self._block_event(name, block, **{key: part[key] for key in ("text", "logprobs") if key in part})
-            events += self._block_event("content_part.done", block, part=part)
-        return events + self._event("output_item.done", output_index=block.index, item=item)
+            yield from self._block_event(name, block, **{key: part[key] for key in ("text", "logprobs") if key in part})
+            yield from self._block_event("content_part.done", block, part=part)
+        yield from self._event("output_item.done", output_index=block.index, item=item)
 
-    def _block_event(self, event: str, block: Block, /, **fields: Any) -> bytes:
+    def _block_event(self, event: str, block: Block, /, **fields: Any) -> Events:
         if block.kind != "call":
             fields["content_index"] = 0
         return self._event(event, item_id=_ID_PREFIXES[block.kind] + block.id, output_index=block.index, **fields)
 
-    def _event(self, event: str, /, **fields: Any) -> bytes:
+    def _event(self, event: str, /, **fields: Any) -> Events:
         return named_event({"type": f"response.{event}", "sequence_number": self._next_number(), **fields})
 
     def _next_number(self) -> int:

@@ -14,7 +14,6 @@ from dataclasses import fields
 import anthropic
 import httpx
 import openai
-import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from precast.runtime.chat.prompts import Prompter
@@ -23,7 +22,7 @@ from precast.runtime.errors import ContextLengthError
 from precast.runtime.request import EngineStats, Logprob, Sampling, TokenEvent
 from precast.server.app import create_app
 from precast.server.http.access import Access
-from precast.server.http.listener import listen, url_of
+from precast.server.http.listener import Server, listen, url_of
 from precast.server.http.queue import RequestQueue
 from precast.server.served import ServedModel
 from support import templates
@@ -115,6 +114,7 @@ class ScriptedModel:
     """Says its `script`, within the request's real constraint, and then stops."""
 
     context = 4096
+    stalled = False
 
     def __init__(self):
         self.tokenizer = byte_level(plain=["<think>", "</think>", "<tool_call>", "</tool_call>"])
@@ -179,9 +179,8 @@ def serve_scripted(template=templates.QWEN, max_queue=64, **access):
         context=scripted.context,
         default_sampling=Sampling(temperature=0.6, top_k=20),
     )
-    app = create_app(scripted, model, RequestQueue(max_queue), Access(**access))
-    options = {"loop": "asyncio", "http": "h11", "ws": "none", "lifespan": "off", "timeout_graceful_shutdown": 1}
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, **options))
+    queue = RequestQueue(max_queue)
+    server = Server(create_app(scripted, model, queue, Access(**access)), queue, 0, lambda: None)
     with (
         listen("127.0.0.1", 0) as listener,
         contextlib.closing(Clients(url_of(listener))) as clients,

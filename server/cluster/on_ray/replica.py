@@ -56,8 +56,8 @@ class Replica:
         )
 
     async def check_health(self) -> None:
-        if not self._engine.healthy:
-            raise GenerationError("The engine has stopped.")
+        if not self._engine.healthy or self._engine.stalled:
+            raise GenerationError("The engine has stopped, or is stuck.")
 
     async def record_replica_metadata(self) -> dict[str, Any]:
         return {"fingerprint": self._spec.fingerprint, "cache_tokens": self._engine.stats().pages * self._page_tokens}
