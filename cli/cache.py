@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import click
 
 from precast.cli.main import printable
-from precast.cli.options import require_compiler
 from precast.runtime.bundle.files import Contents
+from precast.runtime.bundle.on_demand import require_compiler
 from precast.runtime.errors import BundleError, CompileError
 from precast.runtime.host.resources import format_bytes
 

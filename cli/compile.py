@@ -1,13 +1,13 @@
 """`precast compile`."""
 
-import signal
 from pathlib import Path
 from typing import Any
 
 import click
 
-from precast.cli.options import compile_options, on_sigterm, require_compiler
+from precast.cli.options import compile_options, ending_as_interrupt
 from precast.runtime.bundle import storage
+from precast.runtime.bundle.on_demand import require_compiler
 
 
 @click.command("compile")
@@ -38,6 +38,5 @@ def command(source: str, output: Path | None, **options: Any) -> None:
 
     if output is None and not storage.is_bundle(source):
         raise click.UsageError("Missing option '-o' / '--output'.")
-    # Ending as Ctrl-C does lets a download and the other processes of the compile clean up.
-    with on_sigterm(signal.default_int_handler):
+    with ending_as_interrupt():
         click.echo(compile(source, output or source, progress=True, **options))

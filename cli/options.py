@@ -2,8 +2,6 @@
 
 import shlex
 import signal
-import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +12,7 @@ import click
 from precast.runtime.bundle import storage
 from precast.runtime.bundle.files import Contents
 from precast.runtime.bundle.manifest import KVType, Quantization
-from precast.runtime.bundle.rebuild import has_compiler
+from precast.runtime.bundle.on_demand import compile_into_cache, has_compiler
 from precast.runtime.errors import CompileError
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -83,54 +81,23 @@ def resolve_model(
             )
         return bundle.path
 
-    require_compiler(f"'{model}' is not a bundle, and this")
-    from precast.compiler.cache import cached_bundle
-    from precast.compiler.progress import Progress
+    options: dict[str, Any] = {"quant": quant, "kv_dtype": kv_dtype, "revision": revision, "calibration": calibration}
+    options |= {"lora": lora, "long_context": long_context}
+    if has_compiler():
+        from precast.compiler.cache import Recipe
 
-    flags = {"quant": quant, "kv-dtype": kv_dtype, "revision": revision, "calibration": calibration, "lora": lora}
-    arguments = [f"--{name}={value}" for name, value in flags.items() if value is not None]
-    arguments += ["--long-context"] * long_context
-    return cached_bundle(
-        model,
-        lambda output: _compile_in_child([*arguments, f"--output={output}", "--", model]),
-        quant=quant,
-        kv_dtype=kv_dtype,
-        revision=revision,
-        calibration=calibration,
-        lora=lora,
-        long_context=long_context,
-        progress=Progress(shown=True),
-    )
-
-
-def require_compiler(subject: str = "This") -> None:
-    if not has_compiler():
-        raise CompileError(
-            f"{subject} installation of precast has no compiler. Compile on another machine and copy the bundle here, "
-            "or install the whole of precast with `pip install .` in a clone of its repository."
-        )
+        # The child would find it too, but starting one takes a good part of a warm start.
+        if found := Recipe(model, **options).find():
+            return found
+    with ending_as_interrupt():
+        return compile_into_cache(model, **options)
 
 
 @contextmanager
-def on_sigterm(handler: Callable[..., object]) -> Iterator[None]:
-    previous = signal.signal(signal.SIGTERM, handler)
+def ending_as_interrupt() -> Iterator[None]:
+    """Have SIGTERM unwind as Ctrl-C does, so that files and child processes are cleaned up."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
     finally:
         signal.signal(signal.SIGTERM, previous)
-
-
-def _compile_in_child(arguments: list[str]) -> None:
-    """LLVM's memory is returned when the child ends, where it would stay with a server for good."""
-    command = [sys.executable, "-P", "-m", "precast.cli", "compile", *arguments]
-    # Standard input may hold the prompt, and standard output is for the answer.
-    with (
-        subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as child,
-        on_sigterm(lambda *_: child.terminate()),
-    ):
-        status = child.wait()
-    if status < 0:
-        raise CompileError(f"The compiler was ended by signal {-status}. If memory ran out, free some and try again.")
-    if status:
-        # The child has said why.
-        raise click.exceptions.Exit(status)

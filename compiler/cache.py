@@ -1,9 +1,10 @@
-"""The bundles that `run` and `serve` compile for themselves. Finding one takes no network and no heavy import.
+"""The bundles that are compiled on demand. Finding one takes no network and no heavy import.
 
 An entry is a bundle named for its source and options, and a record beside it of what the source and the compiler
 were when it was made. A stale bundle is replaced, so the cache holds one for each way of asking.
 """
 
+import functools
 import hashlib
 import json
 import os
@@ -11,8 +12,9 @@ import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import platformdirs
@@ -109,80 +111,104 @@ def entries() -> list[Entry]:
     return [entry for entry in found if entry.path.is_dir() and entry.record.is_file()]
 
 
-def cached_bundle(
-    source: str | os.PathLike[str],
-    build: Callable[[Path], object],
-    *,
-    quant: Quantization | None = None,
-    kv_dtype: KVType | None = None,
-    revision: str | None = None,
-    calibration: str | os.PathLike[str] | None = None,
-    lora: str | os.PathLike[str] | None = None,
-    long_context: bool = False,
-    target: str = "native",
-    root: Path | None = None,
-    progress: Progress = SILENT,
-) -> Path:
-    """Return the bundle of a source, calling `build` with its path first if it is missing or stale."""
-    # These keep the weights that they hold, and a GGUF file may not have been downloaded yet.
-    weights = quant or ("rebuilt" if storage.is_bundle(source) else "gguf" if is_gguf(source) else None)
-    chosen = choose_calibration(quant, calibration)
-    text = f"text {_digest(chosen.read_bytes()):.12}" if isinstance(chosen, Path) else chosen
-    on_hub = is_hub_id(source)
-    location, adapter = _location(source), None if lora is None else _location(lora)
-    # Machines of several kinds may share one home folder.
-    machine = processor.system(), processor.architecture(), sorted(processor.features())
-    # In the hub's cache, a GGUF file is a link to one that is named for its hash.
-    name = model_name(Path(source if is_gguf(source) else location).name)
-    label = re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII).strip(".-")[:60] or "model"
+@dataclass(frozen=True)
+class Recipe:
+    """A source and the options that it is compiled with, which together name an entry."""
 
-    def place(weights: str) -> Entry:
-        choices = [location, revision, weights, kv_dtype or DEFAULT_KV_DTYPE, text, target, machine]
-        choices += [adapter, "long context" if long_context else None]
-        return Entry((root or folder()) / f"{label}-{weights}-{_digest(json.dumps(choices).encode()):.10}")
+    source: str | os.PathLike[str]
+    _: KW_ONLY
+    quant: Quantization | None = None
+    kv_dtype: KVType | None = None
+    revision: str | None = None
+    calibration: str | os.PathLike[str] | None = None
+    lora: str | os.PathLike[str] | None = None
+    long_context: bool = False
+    target: str = "native"
+    root: Path | None = None
 
-    # The default depends on the model's components, which may not be known until it has been compiled.
-    defaults = (place(default).default_quant for default in DEFAULT_QUANT.values())
-    entry = place(weights or next(filter(None, defaults), DEFAULT_QUANT["decoder"]))
+    def find(self) -> Path | None:
+        """Return the bundle, unless it is missing or stale."""
+        entry, present = self.entry(), self.origin()
+        recorded = entry.origin
+        if recorded is None or recorded.compiler != present.compiler:
+            return None
+        # A download that has been deleted to save space does not make its bundle stale.
+        states = (
+            (self.source, present.state, recorded.state),
+            (self.lora, present.adapter_state, recorded.adapter_state),
+        )
+        same = all(now == then or (now is None and is_hub_id(part)) for part, now, then in states if part is not None)
+        return entry.path if same and _is_sound(entry, self.target) else None
 
-    def look() -> Origin:
-        adapter_state = None if lora is None else _state(lora, None)
+    def entry(self, default_quant: Quantization | None = None) -> Entry:
+        # These keep the weights that they hold, and a GGUF file may not have been downloaded yet.
+        own = "rebuilt" if storage.is_bundle(self.source) else "gguf" if is_gguf(self.source) else None
+        # The default depends on the model's components, which may not be known until it has been compiled.
+        defaults = filter(None, (self._place(default).default_quant for default in DEFAULT_QUANT.values()))
+        return self._place(self.quant or own or default_quant or next(defaults, DEFAULT_QUANT["decoder"]))
+
+    def origin(self) -> Origin:
+        """Describe the source and the compiler as they are now."""
+        source, revision, lora = self.source, self.revision, self.lora
+        adapter = (None, None) if lora is None else (_location(lora), _state(lora, None))
         return Origin(
-            location, revision, text, _state(source, revision), compiler_fingerprint(), adapter, adapter_state
+            _location(source), revision, self._text, _state(source, revision), compiler_fingerprint(), *adapter
         )
 
-    def is_current() -> bool:
-        recorded, present = entry.origin, look()
-        if recorded is None or recorded.compiler != present.compiler:
-            return False
-        # A download that has been deleted to save space does not make its bundle stale.
-        states = ((source, present.state, recorded.state), (lora, present.adapter_state, recorded.adapter_state))
-        same = all(now == then or (now is None and is_hub_id(part)) for part, now, then in states if part is not None)
-        return same and _is_sound(entry, target)
+    @functools.cached_property
+    def _text(self) -> str:
+        chosen = choose_calibration(self.quant, self.calibration)
+        return f"text {_digest(chosen.read_bytes()):.12}" if isinstance(chosen, Path) else chosen
 
-    if is_current():
-        return entry.path
+    def _place(self, weights: str) -> Entry:
+        location, adapter = _location(self.source), None if self.lora is None else _location(self.lora)
+        # Machines of several kinds may share one home folder.
+        machine = processor.system(), processor.architecture(), sorted(processor.features())
+        choices: list[object] = [
+            location,
+            self.revision,
+            weights,
+            self.kv_dtype or DEFAULT_KV_DTYPE,
+            self._text,
+            self.target,
+        ]
+        choices += [machine, adapter, "long context" if self.long_context else None]
+        # In the hub's cache, a GGUF file is a link to one that is named for its hash.
+        name = model_name(Path(self.source if is_gguf(self.source) else location).name)
+        label = re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII).strip(".-")[:60] or "model"
+        return Entry((self.root or folder()) / f"{label}-{weights}-{_digest(json.dumps(choices).encode()):.10}")
+
+
+def cached_bundle(
+    source: str | os.PathLike[str], build: Callable[[Path], object], *, progress: Progress = SILENT, **options: Any
+) -> Path:
+    """Return the bundle of a `Recipe`, calling `build` with its path first if it is missing or stale."""
+    recipe = Recipe(source, **options)
+    if found := recipe.find():
+        return found
+    entry = recipe.entry()
     try:
         with entry.held(progress):
-            if not is_current():
-                before = look()
-                entry.record.write_bytes(b"")
-                if not _is_sound(entry, target):
-                    shutil.rmtree(entry.path, ignore_errors=True)
-                build(entry.path)
-                # A download is known only afterwards, and a folder may have been changed during the compile.
-                origin = look() if on_hub else before
-                adapter_state = (look() if lora is not None and is_hub_id(lora) else before).adapter_state
-                entry.record.write_bytes(msgspec.json.encode(replace(origin, adapter_state=adapter_state)))
-                if (final := place(weights or entry.default_quant or DEFAULT_QUANT["decoder"])) != entry:
-                    entry.move_to(final)
-                    return final.path
+            if found := recipe.find():
+                return found
+            before = recipe.origin()
+            entry.record.write_bytes(b"")
+            if not _is_sound(entry, recipe.target):
+                shutil.rmtree(entry.path, ignore_errors=True)
+            build(entry.path)
+            # A download is known only afterwards, and a folder may have been changed during the compile.
+            after = recipe.origin()
+            adapter_state = (after if recipe.lora is not None and is_hub_id(recipe.lora) else before).adapter_state
+            origin = replace(after if is_hub_id(source) else before, adapter_state=adapter_state)
+            entry.record.write_bytes(msgspec.json.encode(origin))
+            if (final := recipe.entry(entry.default_quant)) != entry:
+                entry.move_to(final)
+            return final.path
     except OSError as error:
         raise CompileError(
             f"Cannot write to the cache in {entry.path.parent}: {error.strerror}. "
             f"Make room there, or set {FOLDER_VARIABLE} to another folder."
         ) from None
-    return entry.path
 
 
 def compiler_fingerprint() -> str:

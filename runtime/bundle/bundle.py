@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from precast.runtime.bundle.files import Contents
 from precast.runtime.bundle.manifest import ABI_VERSION, TOKENIZER, WEIGHTS, Library
-from precast.runtime.bundle.rebuild import has_compiler, rebuild_into_cache
-from precast.runtime.errors import BundleError
+from precast.runtime.bundle.on_demand import compile_into_cache, has_compiler
+from precast.runtime.errors import BundleError, CompileError
 from precast.runtime.host import processor
 from precast.runtime.host.tvm_runtime import runtime_version
 
@@ -57,7 +57,12 @@ class Bundle:
         except StaleLibraryError:
             if not has_compiler():
                 raise
-        return cls(Contents(rebuild_into_cache(contents.path)), chosen_variant())
+        try:
+            rebuilt = compile_into_cache(contents.path, progress=False)
+        except CompileError as error:
+            message = f"{contents.path} needs new libraries for this release, and building them failed. {error}"
+            raise BundleError(message) from None
+        return cls(Contents(rebuilt), chosen_variant())
 
     def library_path(self) -> Path:
         """Return a private copy of the library, which holds the very bytes that were verified."""

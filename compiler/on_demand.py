@@ -1,0 +1,54 @@
+"""The child process of `runtime/bundle/on_demand.py`: finds or compiles a source's bundle in the user's cache.
+
+Its argument is a JSON object of `compile`'s arguments. On stdout it answers with the bundle's path, or a refusal.
+"""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import precast.compiler
+from precast.compiler.cache import cached_bundle
+from precast.compiler.progress import Progress
+from precast.runtime.bundle import storage
+from precast.runtime.bundle.files import Contents
+from precast.runtime.errors import PrecastError
+
+
+def bundle_for(source: str, progress: bool, **options: Any) -> Path:
+    if storage.is_bundle(source):
+        # The copy stays on this machine, so one CPU variant is enough.
+        target = Contents(source).manifest.target
+        options["target"] = "native" if target.device == "cpu" else target.name
+    return cached_bundle(
+        source,
+        lambda output: precast.compiler.compile(source, output, progress=progress, **options),
+        progress=Progress(progress),
+        **options,
+    )
+
+
+def _interrupt(*_: object) -> None:
+    """Unwind, so that a download and the compile's own processes clean up. Ctrl-C brings both signals."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    sys.exit("")
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _interrupt)
+    with os.fdopen(os.dup(1), "w") as answer:
+        # Whatever a library prints must not be taken for the answer.
+        os.dup2(2, 1)
+        try:
+            json.dump({"bundle": os.fspath(bundle_for(**json.loads(sys.argv[1])))}, answer)
+        except (PrecastError, OSError) as error:
+            json.dump({"refusal": str(error)}, answer)
+
+
+if __name__ == "__main__":
+    main()
