@@ -40,7 +40,8 @@ class LocalClient:
 
     @property
     def stalled(self) -> bool:
-        return self._workers.stalled
+        stuck = self._loaded.stats() is not None and self._loaded.engine.step_seconds > STALLED_STEP_SECONDS
+        return stuck or self._workers.stalled
 
     def check(self, request: Request) -> None:
         self._loaded.engine.check(request)

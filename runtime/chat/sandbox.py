@@ -108,7 +108,7 @@ class _Metering(NodeTransformer):
         return node
 
 
-def _through(name: str, node: nodes.Expr) -> nodes.Filter:
+def _through(name: str, node: nodes.Node) -> nodes.Filter:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
@@ -151,7 +151,7 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
 
         return render
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(subject := getattr(function, "__self__", None), str):
             _check_result(function.__name__, subject, args)
         return _made(context, super().call(context, function, *args, **kwargs))

@@ -229,7 +229,9 @@ class ResponsesReply(Reply):
         text = "" if started else block.text
         if block.kind == "reasoning":
             return {"type": "reasoning_text", "text": text}
-        entries = [] if started else logprob_entries(self.model.tokenizer, self._answer, self._answer.reasoning_tokens)
+        entries: Any = (
+            [] if started else logprob_entries(self.model.tokenizer, self._answer, self._answer.reasoning_tokens)
+        )
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": entries}
 
     def _new_logprobs(self) -> LazyList:
