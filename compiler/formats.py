@@ -1,28 +1,15 @@
-"""The layout of a packed tensor, which every instruction set shares. Everything is little-endian.
+"""The layout of a packed tensor, which every instruction set shares. docs/bundle-format.md specifies it.
 
-A vector (a norm's weights, a bias) is float32, padded with zeros to a multiple of 32 values.
-
-A matrix is padded with zeros to multiples of 32 rows and 32 columns, and stored as tiles of 16 rows,
-each padded to a multiple of 64 bytes. A tile is a run of blocks, one for each 32 columns. A block of floats
-is values[32 columns][16 rows]. A block of integers, where step s is its columns 4s to 4s + 3, is:
-
-    scales      [32 / group_size][16 rows]
-    minimums    [16 rows], if the format has them
-    codes       8 bits: int8[8 steps][16 rows][4 columns]
-                fewer: bytes[4][16 rows][4 columns], in which bytes[i] holds the low 4 bits of step 2i in its
-                low half and those of step 2i + 1 in its high half. Then bytes[bits - 4][16 rows][4 columns]
-                hold the remaining bits, step after step, filling each byte from its lowest bit.
-
-    weight = scale * code                         with 8 bits
-             scale * code - minimum               with a minimum
-             scale * (code - 2 ** (bits - 1))     otherwise
-
-Scales and minimums are f16, unless the format has factors. Then they are bytes (unsigned if there is a minimum,
-else signed), to be multiplied by scale_factor f16[16 rows] and minimum_factor f16[16 rows]. The factors stand
-ahead of the blocks that they cover: all of the tile's with `row_factors`, or else each `factor_columns` columns.
+A matrix is tiles of 16 rows. A tile is a run of blocks, one for each 32 columns, with any factors ahead of the blocks
+that they cover. A block of integers is a header of levels (scales, then any minimums) and lines of codes. A line is
+bytes[16 rows][4 columns], and step s of a block is its columns 4s to 4s + 3.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
 
 from precast.runtime.bundle.manifest import TensorFormat
 
@@ -43,10 +30,78 @@ Q5_1 = TensorFormat("int", bits=5, group_size=GROUP, minimum=True)
 Q4_K = TensorFormat("int", bits=4, group_size=GROUP, minimum=True, factor_columns=256)
 Q5_K = TensorFormat("int", bits=5, group_size=GROUP, minimum=True, factor_columns=256)
 Q6_K = TensorFormat("int", bits=6, group_size=GROUP // 2, factor_columns=256)
+Q2_K = TensorFormat("int", bits=2, group_size=GROUP // 2, minimum=True, factor_columns=256, levels="nibble")
+Q3_K = TensorFormat("int", bits=3, group_size=GROUP // 2, factor_columns=256)
+
+IQ4_NL = TensorFormat("int", bits=4, group_size=GROUP, codebook="iq4")
+IQ4_XS = TensorFormat("int", bits=4, group_size=GROUP, factor_columns=256, codebook="iq4")
+MXFP4 = TensorFormat("int", bits=4, group_size=GROUP, levels="e8m0", codebook="e2m1")
+NVFP4 = TensorFormat("int", bits=4, group_size=GROUP // 2, row_factors=True, levels="e4m3", codebook="e2m1")
+
+IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S = (
+    TensorFormat("int", bits=int(name[2]), group_size=size, factor_columns=256, levels="nibble", codebook=name)
+    for name, size in (("iq2_xxs", 32), ("iq2_xs", 16), ("iq2_s", 16), ("iq3_xxs", 32), ("iq3_s", 32))
+)
 
 FLOAT_TYPES = {F32: "float32", F16: "float16", BF16: "bfloat16"}
-BITS = {F32: 32, F16: 16, BF16: 16} | {each: each.bits for each in (Q8, Q4, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K)}
+_LINEAR = (Q8, Q4, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K)
+_INDEXED = (IQ4_NL, IQ4_XS, MXFP4, NVFP4, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S)
+BITS = {F32: 32, F16: 16, BF16: 16} | {each: each.bits for each in (*_LINEAR, *_INDEXED)}
 """Has every format that there are kernels for."""
+
+SIGN_BITS = 0x88888888
+"""Of the 4-bit codes in a word that a grid gives."""
+
+
+@dataclass(frozen=True)
+class Grid:
+    """One of GGML's lists of magnitudes for a run of columns. A block holds an index for each run, and signs."""
+
+    name: str
+    index_bits: int
+    columns: int
+    even_signs: bool
+    """Whether each 8 columns have an even number of minus signs, so that their parity can carry a bit of the header."""
+
+    @property
+    def runs(self) -> int:
+        return GROUP // self.columns
+
+    @cached_property
+    def words(self) -> NDArray[np.uint32]:
+        """Each entry as 4-bit codes, placed as a line has those of two steps."""
+        import gguf
+
+        source = getattr(gguf.quants, self.name)
+        source.init_grid()
+        steps = np.searchsorted(source.grid_map, source.grid).astype(np.uint8).view(np.uint32)
+        steps = steps.reshape(2**self.index_bits, -1)
+        return np.asarray(steps[:, 0] | steps[:, 1] << 4 if self.columns == 8 else steps[:, 0])
+
+
+@dataclass(frozen=True)
+class Codebook:
+    """What the sixteen 4-bit codes stand for: weight = scale * unit * values[code]."""
+
+    values: tuple[int, ...]
+    unit: float = 1.0
+    grid: Grid | None = None
+
+
+def _signed(*magnitudes: int) -> tuple[int, ...]:
+    padded = magnitudes + magnitudes[-1:] * (8 - len(magnitudes))
+    return (*padded, *(-magnitude for magnitude in padded))
+
+
+CODEBOOKS = {
+    "iq4": Codebook((-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)),
+    "e2m1": Codebook(_signed(0, 1, 2, 3, 4, 6, 8, 12), 1 / 2),
+    "iq2_xxs": Codebook(_signed(8, 25, 43), 1 / 8, Grid("IQ2_XXS", 8, 8, even_signs=True)),
+    "iq2_xs": Codebook(_signed(8, 25, 43), 1 / 8, Grid("IQ2_XS", 9, 8, even_signs=True)),
+    "iq2_s": Codebook(_signed(8, 25, 43), 1 / 8, Grid("IQ2_S", 10, 8, even_signs=False)),
+    "iq3_xxs": Codebook(_signed(4, 12, 20, 28, 36, 44, 52, 62), 1 / 4, Grid("IQ3_XXS", 8, 4, even_signs=True)),
+    "iq3_s": Codebook(_signed(1, 3, 5, 7, 9, 11, 13, 15), 1, Grid("IQ3_S", 9, 4, even_signs=False)),
+}
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -79,14 +134,31 @@ class Packing:
         return GROUP // self.format.group_size
 
     @property
-    def scale_type(self) -> str:
-        if not self.tile_header:
-            return "float16"
-        return "uint8" if self.format.minimum else "int8"
+    def codebook(self) -> Codebook | None:
+        return CODEBOOKS[self.format.codebook] if self.format.codebook else None
 
     @property
-    def scale_bytes(self) -> int:
-        return 1 if self.tile_header else 2
+    def grid(self) -> Grid | None:
+        return self.codebook.grid if self.codebook else None
+
+    @property
+    def levels(self) -> int:
+        """How many scales and minimums a row has in a block."""
+        return self.parts * (1 + self.format.minimum)
+
+    @property
+    def level_type(self) -> str:
+        whole = "uint8" if self.format.minimum else "int8"
+        return self.format.levels or (whole if self.tile_header else "float16")
+
+    @property
+    def level_bits(self) -> int:
+        return {"float16": 16, "nibble": 4}.get(self.level_type, 8)
+
+    @property
+    def low_bits(self) -> int:
+        """How many of a code's bits lie together. Lines of the rest follow."""
+        return 1 << self.format.bits.bit_length() - 1
 
     @property
     def tile_header(self) -> int:
@@ -105,11 +177,15 @@ class Packing:
 
     @property
     def block_header(self) -> int:
-        return TILE_ROWS * self.scale_bytes * (self.parts + self.format.minimum) if self.quantized else 0
+        bits = self.levels * self.level_bits if self.quantized else 0
+        if grid := self.grid:
+            bits += grid.runs * (grid.index_bits - 8) - 4 * grid.even_signs
+        return TILE_ROWS * -(-bits // 8)
 
     @property
     def block_bytes(self) -> int:
-        return self.block_header + TILE_ROWS * GROUP * BITS[self.format] // 8
+        lines = self.grid.runs // 4 + 1 if self.grid else BITS[self.format]
+        return self.block_header + LINE * lines
 
     @property
     def tile_bytes(self) -> int:

@@ -72,7 +72,7 @@ _X86 = (
 _ARM = (
     Variant("i8mm", instructions.NEON_MATRIX, ("ASIMD", "ASIMDDP", "I8MM"), "generic", ("+neon", "+dotprod", "+i8mm")),
     Variant("dotprod", instructions.NEON_DOT, ("ASIMD", "ASIMDDP"), "generic", ("+neon", "+dotprod")),
-    Variant("neon", instructions.PORTABLE, ("ASIMD",), "generic", ("+neon",)),
+    Variant("neon", instructions.NEON, ("ASIMD",), "generic", ("+neon",)),
 )
 
 TARGETS = {

@@ -21,6 +21,7 @@ from tvm.tirx import compilation_pipeline
 
 from precast.compiler.codegen import nvcc
 from precast.compiler.codegen.link import link
+from precast.compiler.kernels.gpu.weights import tables
 from precast.compiler.targets import TargetSpec
 from precast.runtime.errors import CompileError
 
@@ -49,13 +50,16 @@ def export(generate: Callable[[str], Any], target: TargetSpec, output: Path, dum
             dump.mkdir(parents=True, exist_ok=True)
             (dump / name).write_bytes(data)
 
+    def complete(source: str) -> str:
+        return primitives + tables(source) + source
+
     def complete_metal(source: str, *_target: Any) -> tuple[str, str]:
         metal_sources.append(source)
-        return primitives + source, "metal"
+        return complete(source), "metal"
 
     def machine_code(source: bytes) -> bytes:
-        keep("kernels.cu", primitives.encode() + source)
-        fatbin = nvcc.compile_fatbin(primitives + source.decode(), target.gpu_architectures)
+        keep("kernels.cu", complete(source.decode()).encode())
+        fatbin = nvcc.compile_fatbin(complete(source.decode()), target.gpu_architectures)
         keep("kernels.fatbin", fatbin)
         return fatbin
 
@@ -70,7 +74,7 @@ def export(generate: Callable[[str], Any], target: TargetSpec, output: Path, dum
     if target.device == "cuda":
         require_machine_code(output.read_bytes())
     else:
-        keep("kernels.metal", "".join([primitives, *metal_sources]).encode())
+        keep("kernels.metal", complete("".join(metal_sources)).encode())
 
 
 def require_machine_code(library: bytes) -> None:

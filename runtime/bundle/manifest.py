@@ -71,6 +71,10 @@ class TensorFormat(Struct, frozen=True, omit_defaults=True):
     row_factors: bool = False
     factor_columns: int = 0
     """Where factors cover this many columns rather than a whole row."""
+    levels: Literal["nibble", "e8m0", "e4m3"] | None = None
+    """The type of scales and minimums, where it is neither f16 nor a byte's worth of factors."""
+    codebook: str | None = None
+    """What the codes index, where they are not the weights' own steps."""
 
 
 class Tensor(Struct, frozen=True):

@@ -9,11 +9,11 @@ from support.checkpoints import CHAT_TEMPLATE, MERGES, SPECIAL_TOKENS, tiny_toke
 
 Type = gguf.GGMLQuantizationType
 
-EXACT = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"]
-CONVERTED = [
-    *("Q2_K", "Q3_K", "TQ1_0", "TQ2_0", "MXFP4", "NVFP4", "IQ1_S", "IQ1_M"),
+EXACT = [
+    *("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "MXFP4", "NVFP4"),
     *("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"),
 ]
+CONVERTED = ["TQ1_0", "TQ2_0", "IQ1_S", "IQ1_M"]
 
 HEADS, KV_HEADS = 4, 2
 TOKENS = list(tiny_tokenizer()["model"]["vocab"])

@@ -23,6 +23,8 @@ class ImitatedVnni(instructions.Avx512Vnni):
             total = total + shuffle([products], range(byte, 64, 4))
         return total
 
+    look_up = instructions.InstructionSet.look_up
+
 
 def runnable_variants():
     host = host_variant()

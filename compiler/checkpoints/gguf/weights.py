@@ -41,7 +41,7 @@ class View:
         if kind in FLOAT_TYPES:
             return StoredTensor(self.shape, FLOAT_TYPES[kind].name)
         codes = (lambda rows: blocks.split_blocks(self._blocks(rows), kind)) if kind in blocks.EXACT_FORMATS else None
-        return StoredTensor(self.shape, kind, blocks.nearest_format(kind, self.shape[-1]), codes)
+        return StoredTensor(self.shape, kind, blocks.nearest_format(kind), codes)
 
     @property
     def size(self) -> int:

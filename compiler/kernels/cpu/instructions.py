@@ -1,4 +1,4 @@
-"""What differs between instruction sets: the size of a register tile, and the integer dot product.
+"""What differs between instruction sets: the size of a register tile, the integer dot product, and a table look-up.
 
 Integer sums are exact, so each set may take them in any order.
 """
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from precast.compiler.kernels.builder import Expr
 from precast.compiler.kernels.cpu import activations
 from precast.compiler.kernels.cpu.builder import Builder, Pointer, intrinsic
-from precast.compiler.kernels.cpu.primitives import bits_as, constant, convert, like, shuffle, splat, vector
+from precast.compiler.kernels.cpu.primitives import bits_as, constant, convert, like, select, shuffle, splat, vector
 
 Codes = Callable[[Expr, int, int], Expr]
 """Given a pair of steps, one of the two, and a vector of the tile, return int32 lanes of 4 codes of a row each."""
@@ -33,7 +33,8 @@ class InstructionSet:
     def dots(self, builder: Builder, codes: Codes, records: Sequence[Pointer], bits: int, pairs: range) -> Dots:
         """Multiply some pairs of steps of a block of weights by those of each token.
 
-        Weights of 8 bits are signed, and narrower ones unsigned. Activations are within 127.
+        `bits` is 8 for signed weights, 4 for unsigned ones so small that every second product adds up within 16 bits,
+        and otherwise 7. Activations are within 127.
         """
         sums = [[builder.register(self.start(record, bits)) for _ in range(self.tile_vectors)] for record in records]
         # Unrolled, LLVM finishes one sum before it starts the next, and spills the operands that they share.
@@ -57,6 +58,18 @@ class InstructionSet:
 
     def finish(self, total: Expr, bits: int) -> Expr:
         return total
+
+    def look_up(self, table: Sequence[int], codes: Expr) -> Expr:
+        """Replace each byte, from 0 to 15, by that entry of a table."""
+        options = [like(entry, codes) for entry in table]
+        for bit in (1, 2, 4, 8):
+            is_set = (codes & like(bit, codes)) > like(0, codes)
+            options = [select(is_set, odd, even) for even, odd in zip(options[::2], options[1::2], strict=True)]
+        return options[0]
+
+    def _table(self, table: Sequence[int]) -> Expr:
+        """Fill a register with copies of a table, one for each 16 bytes."""
+        return shuffle([constant(entry, "int8") for entry in table] * (self.lanes // 4), range(4 * self.lanes))
 
     @staticmethod
     def _add_neighbours(values: Expr, element: str, count: int) -> Expr:
@@ -85,6 +98,9 @@ class Avx2(InstructionSet):
     def finish(self, total: Expr, bits: int) -> Expr:
         return self._widen(total) if bits == 4 else total
 
+    def look_up(self, table: Sequence[int], codes: Expr) -> Expr:
+        return intrinsic("int8x32", "llvm.x86.avx2.pshuf.b", self._table(table), codes)
+
     @staticmethod
     def _widen(pairs: Expr) -> Expr:
         return intrinsic("int32x8", "llvm.x86.avx2.pmadd.wd", pairs, constant(1, "int16x16"))
@@ -103,8 +119,16 @@ class Avx512Vnni(InstructionSet):
     def vpdpbusd(self, total: Expr, unsigned: Expr, signed: Expr) -> Expr:
         return intrinsic("int32x16", "llvm.x86.avx512.vpdpbusd.512", total, unsigned, signed)
 
+    def look_up(self, table: Sequence[int], codes: Expr) -> Expr:
+        return intrinsic("int8x64", "llvm.x86.avx512.pshuf.b.512", self._table(table), codes)
 
-class NeonDot(InstructionSet):
+
+class Neon(InstructionSet):
+    def look_up(self, table: Sequence[int], codes: Expr) -> Expr:
+        return intrinsic("int8x16", "llvm.aarch64.neon.tbl1", self._table(table), codes)
+
+
+class NeonDot(Neon):
     def add(self, total: Expr, weights: Expr, inputs: Expr, bits: int) -> Expr:
         return intrinsic("int32x4", "llvm.aarch64.neon.sdot", total, bits_as(weights, "int8"), inputs)
 
@@ -139,5 +163,6 @@ SSE = InstructionSet(tile_tokens=1, attention_sums=1)
 """Without FMA each multiply-add is a call into the C library, so larger tiles would add only code."""
 AVX2 = Avx2(lanes=8, tile_tokens=4, tile_vectors=2, attention_sums=6)
 AVX512_VNNI = Avx512Vnni(lanes=16, tile_tokens=6, tile_vectors=2, attention_sums=24)
+NEON = Neon()
 NEON_DOT = NeonDot(tile_tokens=4)
 NEON_MATRIX = NeonMatrix(tile_tokens=4)

@@ -137,7 +137,13 @@ def load_padded(source: Pointer, count: int, padding: float = 0.0, lanes: int = 
 
 
 def load_floats(source: Pointer, element: str, lanes: int) -> Expr:
-    """Read float32, float16, bfloat16 or int8 as float32, which is exact."""
+    """Read float32, float16, bfloat16 or bytes as float32, which is exact. E4M3 comes out divided by 256."""
+    if element == "e8m0":
+        wide = convert(source.load(vector("uint8", lanes)), "uint32")
+        return source.builder.let(bits_as(wide << like(23, wide), "float32"))
+    if element == "e4m3":
+        wide = convert(source.load(vector("uint8", lanes)), "uint16")
+        return source.builder.let(convert(bits_as(wide << like(7, wide), "float16"), "float32"))
     if element == "bfloat16":
         wide = convert(source.load(vector("uint16", lanes)), "uint32")
         return source.builder.let(bits_as(wide << like(16, wide), "float32"))

@@ -5,16 +5,19 @@ Integers: block by block, `total = fma(dot, weight_scale * input_scale, total)` 
 an exact `dot`, and then for unsigned codes `total = fma(-minimum, input_scale * sum_of_input_codes, total)`.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from precast.compiler.formats import BITS, F32, FLOAT_TYPES, GROUP, LINE, STEPS, TILE_ROWS, Packing
 from precast.compiler.kernels.builder import Expr, quotient
-from precast.compiler.kernels.cpu import activations
+from precast.compiler.kernels.cpu import activations, grids
 from precast.compiler.kernels.cpu.builder import Builder, Pointer, Register, index
+from precast.compiler.kernels.cpu.grids import Lines
 from precast.compiler.kernels.cpu.instructions import Codes, InstructionSet
 from precast.compiler.kernels.cpu.primitives import (
+    bits_as,
     constant,
     convert,
     fma,
@@ -31,6 +34,32 @@ Totals = Sequence[Sequence[Register]]
 
 Accumulate = Callable[[Sequence[Pointer], Totals, "Prefetch"], None]
 """Add the products of a panel and some rows of activations to their totals."""
+
+
+@dataclass(frozen=True)
+class Range:
+    """The integers that a dot product takes for a format: weight = scale * step * (integer + first)."""
+
+    bits: int
+    """As `InstructionSet.dots` takes it."""
+    first: float
+    step: float = 1.0
+    table: tuple[int, ...] = ()
+    """The integer of each code, where there is a codebook."""
+
+
+def _code_range(packing: Packing) -> Range:
+    """Make a codebook's values unsigned and as small as they can be, since that takes fewer instructions."""
+    book, bits = packing.codebook, packing.format.bits
+    values = book.values if book else range(-(2 ** (bits - 1)), 2 ** (bits - 1))
+    least, unit = min(values), book.unit if book else 1.0
+    divisor = math.gcd(*(value - least for value in values))
+    largest = (max(values) - least) // divisor
+    if largest > 127:
+        return Range(8, 0, unit, book.values if book else ())
+    narrow = largest * 127 * packing.format.group_size // 2 < 2**15
+    table = tuple((value - least) // divisor for value in values) if book else ()
+    return Range(4 if narrow else 7, least / divisor, unit * divisor, table)
 
 
 @dataclass(frozen=True)
@@ -124,17 +153,17 @@ class IntegerPanel(Panel):
         self, builder: Builder, instructions: InstructionSet, packing: Packing, start: Pointer, first_row: Expr = 0
     ) -> None:
         super().__init__(builder, instructions, packing, start, first_row)
-        self.bits = packing.format.bits
+        self.range = _code_range(packing)
         self._row_factors = self._factors(0) if packing.format.row_factors else None
 
     def accumulate(self, inputs: Sequence[Pointer], totals: Totals, prefetch: Prefetch) -> None:
         self._accumulate(self.group, inputs, totals, prefetch)
 
     def unpack(self) -> Accumulate:
-        if self.bits == 8:
+        if self.packing.format.bits == 8:
             return self.accumulate
         parts, columns = self.packing.parts, range(self.vectors)
-        lines = STEPS + 2 * parts
+        lines = STEPS + parts * (1 + (self.range.bits < 8))
         scratch = self.builder.stack(4 * self.rows * lines * self.packing.groups)
 
         def place(number: Expr, line: Expr, column: int) -> Pointer:
@@ -157,49 +186,76 @@ class IntegerPanel(Panel):
 
     def group(self, number: Expr) -> Group:
         """Decode one block, as `formats.py` lays it out."""
-        builder, packing = self.builder, self.packing
+        builder, packing, span = self.builder, self.packing, self.range
         spans = quotient(number, packing.span) if packing.format.factor_columns else 0
         block = builder.let((spans + 1) * packing.tile_header + number * packing.block_bytes)
         factors = self._row_factors or self._factors(spans * packing.span_bytes)
+        headers = [self._header(block, column) for column in range(self.vectors) if packing.level_type == "nibble"]
+        line: Lines = partial(self._line, block + packing.block_header)
+        if packing.grid:
+            headers, line = grids.expand(builder, packing, self.lanes, headers, line)
 
-        def levels(array: int, side: int) -> list[Expr]:
-            values = self._read_floats(block + array * TILE_ROWS * packing.scale_bytes, packing.scale_type)
+        def levels(array: int) -> list[Expr]:
+            values, side = self._levels(block, array, headers), array // packing.parts
             if factors:
                 return [builder.let(multiply(*pair)) for pair in zip(values, factors[side], strict=True)]
-            return [builder.let(negate(value)) for value in values] if side else values
+            return [builder.let(negate(value) if side else multiply(value, span.step)) for value in values]
 
-        scales = [levels(part, 0) for part in range(packing.parts)]
+        scales = [levels(part) for part in range(packing.parts)]
         if packing.format.minimum:
-            offsets = [levels(packing.parts, 1)]
+            offsets = [levels(packing.parts + part) for part in range(packing.parts)]
         else:
-            zero = -(2 ** (self.bits - 1))
-            offsets = [[builder.let(multiply(scale, zero)) for scale in part] for part in scales if self.bits < 8]
-        return Group(partial(self._codes, block + packing.block_header), scales, offsets)
+            offsets = [[builder.let(multiply(scale, span.first)) for scale in part] for part in scales if span.bits < 8]
+        return Group(partial(self._codes, line), scales, offsets)
+
+    def _line(self, start: Expr, number: Expr, column: int) -> Pointer:
+        return self.lane_zero(column, start + number * LINE, 4)
+
+    def _header(self, block: Expr, column: int) -> Expr:
+        """Read a header of nibbles as one integer for each row."""
+        header = constant(0, vector("int32", self.lanes))
+        for at in range(0, self.packing.block_header, TILE_ROWS):
+            part = convert(self.lane_zero(column, block + at, 1).load(vector("uint8", self.lanes)), "int32")
+            header |= part << like(at // 2, part)
+        return self.builder.let(header)
+
+    def _levels(self, block: Expr, array: int, headers: Sequence[Expr]) -> list[Expr]:
+        """Read one of a block's scales or minimums, before any factor."""
+        packing = self.packing
+        if packing.level_type == "nibble":
+            nibbles = [header >> like(4 * array, header) & like(15, header) for header in headers]
+            return [convert(each + each + like(1, each) if packing.grid else each, "float32") for each in nibbles]
+        return self._read_floats(block + array * TILE_ROWS * packing.level_bits // 8, packing.level_type)
 
     def _factors(self, offset: Expr) -> list[list[Expr]]:
         """Read the factors of the scales, and those of the minimums with their sign turned."""
         starts = range(0, self.packing.tile_header, 2 * TILE_ROWS)
         sides = [self._read_floats(offset + start, "float16") for start in starts]
-        return sides[:1] + [[self.builder.let(negate(factor)) for factor in side] for side in sides[1:]]
+        steps = [[self.builder.let(multiply(factor, self.range.step)) for factor in side] for side in sides[:1]]
+        return steps + [[self.builder.let(negate(factor)) for factor in side] for side in sides[1:]]
 
     def _read_floats(self, offset: Expr, element: str) -> list[Expr]:
         size = 2 if element == "float16" else 1
         return [load_floats(self.lane_zero(at, offset, size), element, self.lanes) for at in range(self.vectors)]
 
-    def _codes(self, start: Expr, pair: Expr, half: int, column: int) -> Expr:
-        def field(line: Expr, shift: Expr, width: int) -> Expr:
-            words = self.lane_zero(column, start + line * LINE, 4).load(vector("int32", self.lanes))
+    def _codes(self, line: Lines, pair: Expr, half: int, column: int) -> Expr:
+        def field(first_line: int, width: int) -> Expr:
+            # The steps of a pair share a line unless each fills one.
+            at = index(pair) * (2 * width)
+            number, shift = (2 * pair + half, 0) if width == 8 else (at >> 3, (at & 7) + half * width)
+            words = line(first_line + number, column).load(vector("int32", self.lanes))
             if width == 8:
                 return words
             shifted = words >> splat(convert(index(shift), "int32"), self.lanes)
             return shifted & like(0x01010101 * (2**width - 1), words)
 
-        step, extra = 2 * pair + half, self.bits - 4
-        if self.bits == 8:
-            return field(step, 0, 8)
-        codes = field(pair, 4 * half, 4)
-        if extra:
-            codes |= field(STEPS // 2 + (step * extra >> 3), step * extra & 7, extra) << like(4, codes)
+        if table := self.range.table:
+            codes = self.builder.let(bits_as(field(0, 4), "int8"))
+            return self.builder.let(bits_as(self.instructions.look_up(table, codes), "int32"))
+        low, bits = self.packing.low_bits, self.packing.format.bits
+        codes = field(0, low)
+        if bits > low:
+            codes |= field(low, bits - low) << like(low, codes)
         return self.builder.let(codes)
 
     def _accumulate(
@@ -212,7 +268,7 @@ class IntegerPanel(Panel):
             records = [builder.pin(row + number * activations.RECORD_BYTES) for row in inputs]
             for part, scales in enumerate(group.scales):
                 steps = range(part * pairs, (part + 1) * pairs)
-                dots = self.instructions.dots(builder, group.codes, records, self.bits, steps)
+                dots = self.instructions.dots(builder, group.codes, records, self.range.bits, steps)
                 for record, row_dots, row_totals in zip(records, dots, totals, strict=True):
                     input_scale = (record + activations.SCALE).load("float32")
                     for total, dot, scale in zip(row_totals, row_dots, scales, strict=True):

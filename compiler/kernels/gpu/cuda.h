@@ -3,6 +3,9 @@
 #include <stdint.h>
 
 #define PRIMITIVE static __device__ __forceinline__
+#define TABLE(name, ...) namespace gpu { \
+  static __device__ const unsigned name##_entries[] = {__VA_ARGS__}; \
+  PRIMITIVE unsigned name(unsigned index) { return name##_entries[index]; } }
 
 namespace gpu {
 

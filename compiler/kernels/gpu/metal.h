@@ -7,6 +7,9 @@ using namespace metal;
 #pragma METAL fp contract(off)
 
 #define PRIMITIVE inline __attribute__((always_inline))
+#define TABLE(name, ...) namespace gpu { \
+  constant uint name##_entries[] = {__VA_ARGS__}; \
+  PRIMITIVE uint name(uint index) { return name##_entries[index]; } }
 
 namespace gpu {
 

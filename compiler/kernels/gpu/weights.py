@@ -4,15 +4,20 @@ A thread's share of a block is two neighbouring rows and a run of 8 columns. It 
 columns paired as in `PAIRS`, which is how two codes fall out of a word of bytes with one mask.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from precast.compiler.formats import BITS, FLOAT_TYPES, LINE, TILE_ROWS, Packing
+import numpy as np
+
+from precast.compiler.formats import BITS, CODEBOOKS, FLOAT_TYPES, LINE, SIGN_BITS, TILE_ROWS, Packing
 from precast.compiler.kernels.builder import Expr, quotient, remainder
 from precast.compiler.kernels.gpu.builder import Pointer
 from precast.compiler.kernels.gpu.primitives import (
+    call,
     field,
     floats_of,
+    from_bits,
     pair_fma,
     pair_from_codes,
     pair_multiply,
@@ -72,7 +77,11 @@ def _integers(share: Share) -> Callable[[Expr], Decode]:
     def load(group: Expr) -> Decode:
         factors = _load_factors(share, share.span(group)) if packing.format.factor_columns else row_factors
         block = share.block(group)
-        levels, codes = _load_levels(share, block, factors), _load_codes(share, block + packing.block_header)
+        header, words = _load_header(share, block), None
+        if packing.grid:
+            header, words = _expand_grid(share, block + packing.block_header, header)
+        levels = _load_levels(share, block, header, factors)
+        codes = _load_codes(share, block + packing.block_header, words)
 
         def decode() -> list[list[Expr]]:
             scales, *minimums = levels()
@@ -90,45 +99,111 @@ def _load_factors(share: Share, span: Pointer) -> list[Expr]:
     return [(span + 4 * share.row_pair + at).bits() for at in range(0, share.packing.tile_header, 2 * TILE_ROWS)]
 
 
-def _load_levels(share: Share, block: Pointer, factors: list[Expr]) -> Decode:
+def _load_header(share: Share, block: Pointer) -> list[Expr]:
+    """Return each row's header as one integer, where it is made of nibbles."""
+    if share.packing.level_type != "nibble":
+        return []
+    lines = [(block + 2 * share.row_pair + at).bits(2) for at in range(0, share.packing.block_header, TILE_ROWS)]
+    return [
+        sum((field(line, 8 * row, 255) << word(8 * at) for at, line in enumerate(lines)), word(0)) for row in (0, 1)
+    ]
+
+
+def _expand_grid(share: Share, start: Pointer, stored: list[Expr]) -> tuple[list[Expr], list[Expr]]:
+    """Return each row's whole header, and its run as a word of 4-bit codes."""
+    packing, grid, builder = share.packing, share.packing.grid, start.builder
+    assert grid is not None
+    start, count, width = start + 8 * share.row_pair, grid.runs // 4, grid.index_bits - 8
+    first = count * share.run
+    indices, all_signs = (start + LINE * (first >> 2)).words(2), (start + LINE * count).words(2)
+    headers, words = [], []
+    for header, low, signs in zip(stored, indices, all_signs, strict=True):
+        if grid.even_signs:
+            parity = signs
+            for distance in (16, 8, 4):
+                parity = builder.let(parity ^ parity >> word(distance))
+            signs, header = signs ^ parity & word(15), header << word(4) | parity & word(15)
+        headers.append(builder.let(header))
+        codes = signs << word(share.run) & word(SIGN_BITS)
+        for half in range(count):
+            high = headers[-1] >> word(4 * packing.levels + width * (first + half)) & word(2**width - 1)
+            entry = low >> word(8 * (first + half & 3)) & word(255) | high << word(8)
+            codes |= call("uint32", f"grid_{packing.format.codebook}", entry) << word(4 * half)
+        words.append(builder.let(codes))
+    return headers, words
+
+
+def _load_levels(share: Share, block: Pointer, header: list[Expr], factors: list[Expr]) -> Decode:
     """The result holds the scale of each row, repeated in a pair, and then any minimum, negated."""
-    packing, builder = share.packing, block.builder
-    lines = [quotient(RUN * share.run, packing.format.group_size) if packing.parts > 1 else 0]
-    lines += [packing.parts] * packing.format.minimum
-    start = block + 2 * packing.scale_bytes * share.row_pair
-    loaded = [(start + packing.scale_bytes * TILE_ROWS * line).bits(2 * packing.scale_bytes) for line in lines]
+    packing, builder, size = share.packing, block.builder, share.packing.level_bits // 8
+    part = quotient(RUN * share.run, packing.format.group_size) if packing.parts > 1 else 0
+    lines = [part + first for first in range(0, packing.levels, packing.parts)]
+    if header:
+        first, second = header
+        loaded = [first >> word(4 * at) & word(15) | (second >> word(4 * at) & word(15)) << word(8) for at in lines]
+    else:
+        loaded = [(block + size * (2 * share.row_pair + TILE_ROWS * line)).bits(2 * size) for line in lines]
 
     def level(number: int) -> Expr:
-        bits, sign = loaded[number], word(0x80008000 if number else 0)
-        if not factors:
-            return bits ^ sign
-        spread = bits | (bits << word(8))
-        codes = _from_int8(spread) if packing.scale_type == "int8" else pair_from_codes(spread, 8)
-        return pair_multiply(codes, factors[number] ^ sign)
+        values, sign = _level_pair(packing, loaded[number]), word(0x80008000 if number else 0)
+        return pair_multiply(values, factors[number] ^ sign) if factors else values ^ sign
 
     return lambda: [repeat_halves(builder.let(level(number))) for number in range(len(loaded))]
 
 
-def _load_codes(share: Share, start: Pointer) -> Callable[[int], list[Expr]]:
-    """The result gives the pairs of a row, as whole numbers."""
+def _level_pair(packing: Packing, bits: Expr) -> Expr:
+    """Convert two rows' levels, which are a byte each unless they are f16 already."""
+    spread = bits | (bits << word(8))
+    match packing.level_type:
+        case "float16":
+            return bits
+        case "int8":
+            return _from_int8(spread)
+        case "e4m3":
+            return (spread & word(0x00FF00FF)) << word(7)
+        case "e8m0":
+            return pair_of(*(from_bits(field(bits, shift, 255) << word(23)) for shift in (0, 8)))
+    return pair_from_codes(spread << word(1) | word(0x10001), 5) if packing.grid else pair_from_codes(spread, 8)
+
+
+def _load_codes(share: Share, start: Pointer, expanded: list[Expr] | None) -> Callable[[int], list[Expr]]:
+    """The result gives the pairs of a row, before their scale."""
     format, start = share.packing.format, start + 8 * share.row_pair
     places = [(step, shift) for step in range(2) for shift in (0, 8)]
     if format.bits == 8:
         steps = [(start + 2 * LINE * share.run + LINE * step).words(2) for step in range(2)]
         return lambda row: [_from_int8(steps[step][row] >> word(shift)) for step, shift in places]
 
-    low, extra = (start + LINE * share.run).words(2), format.bits - 4
-    first_bit = 2 * extra * share.run
-    high = (start + LINE * (first_bit >> 3) + 4 * LINE).words(2) if extra else []
+    def load(first_line: int, width: int) -> list[Expr]:
+        first_bit = 2 * width * share.run
+        words = (start + LINE * (first_line + (first_bit >> 3))).words(2)
+        return words if width == 4 else [each >> word(first_bit & 7) for each in words]
+
+    width = 4 if format.codebook else share.packing.low_bits
+    low, extra = expanded or load(0, width), max(format.bits - width, 0)
+    high = load(width, extra) if extra else []
 
     def pair(row: int, step: int, shift: int) -> Expr:
-        codes = low[row] >> word(4 * step + shift)
+        codes = low[row] >> word(width * step + shift)
+        if format.codebook:
+            return call("uint32", f"pairs_{format.codebook}", codes & word(15) | field(codes, 12, 0xF0))
         if extra:
-            top = field(high[row] >> word(first_bit & 7), extra * step + shift, 0x00030003)
-            codes = (codes & word(0x000F000F)) | (top << word(4))
+            top = field(high[row], extra * step + shift, 0x00030003)
+            codes = (codes & word(0x10001 * (2**width - 1))) | (top << word(width))
         return pair_from_codes(codes, format.bits, zero=0 if format.minimum else 2 ** (format.bits - 1))
 
     return lambda row: [pair(row, step, shift) for step, shift in places]
+
+
+def tables(source: str) -> str:
+    """Return the definitions of the look-up tables that some generated source calls."""
+    text = ""
+    for kind, name in sorted(set(re.findall(r"gpu::(pairs|grid)_(\w+)\(", source))):
+        book = CODEBOOKS[name]
+        halves = (np.array(book.values) * book.unit).astype(np.float16).view(np.uint16).astype(np.uint32)
+        entries = book.grid.words if kind == "grid" and book.grid else (halves | halves[:, None] << 16).ravel()
+        text += f"TABLE({kind}_{name}, {', '.join(f'{entry}u' for entry in entries)})\n"
+    return text
 
 
 def _from_int8(two_bytes: Expr) -> Expr:

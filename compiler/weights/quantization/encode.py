@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from precast.compiler.checkpoints.base import Codes
 from precast.compiler.codegen.jit import load_kernels
-from precast.compiler.formats import FLOAT_TYPES, GROUP, Q4, Q6_K, Q8, TILE_ROWS, Packing, round_up
+from precast.compiler.formats import FLOAT_TYPES, GROUP, Q4, Q8, TILE_ROWS, Packing, round_up
 from precast.compiler.kernels.cpu.q4_search import q4_search
 from precast.compiler.weights.quantization.packing import pack
 from precast.runtime.bundle.manifest import TensorFormat
@@ -36,8 +36,6 @@ def encode_matrix(values: NDArray[Any], format: TensorFormat, importance: Floats
     padded[: packing.rows, : packing.columns] = values
     if format == Q8:
         return pack(_round_to_8_bits(padded))
-    if format == Q6_K:
-        return pack(_round_to_6_bits(padded))
     tiles = np.ascontiguousarray(padded.reshape(packing.tiles, TILE_ROWS, packing.groups, GROUP).transpose(0, 2, 3, 1))
     if format != Q4:
         assert not packing.quantized, "the other integer formats are only ever repacked"
@@ -64,14 +62,6 @@ def _round(rows: Floats, scales: NDArray[Any], limit: int) -> NDArray[np.int8]:
 def _round_to_8_bits(rows: Floats) -> Codes:
     scales = (_largest(rows, GROUP) / np.float32(127)).astype(np.float16)
     return Codes(Q8, _round(rows, scales, 127), [scales], [])
-
-
-def _round_to_6_bits(rows: Floats) -> Codes:
-    wanted, span = _largest(rows, Q6_K.group_size) / np.float32(31), Q6_K.factor_columns // Q6_K.group_size
-    factors = np.nextafter((_largest(wanted, span) / np.float32(127)).astype(np.float16), np.float16(np.inf))
-    steps = factors.astype(np.float32).repeat(span, axis=1)
-    levels = np.ceil(wanted / steps)
-    return Codes(Q6_K, _round(rows, levels * steps, 31) + 32, [levels.astype(np.int8)], [factors])
 
 
 def _column_weights(packing: Packing, importance: Floats | None) -> Floats:

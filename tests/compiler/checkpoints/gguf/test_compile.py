@@ -70,8 +70,8 @@ def one_layer_logprobs(weights, tokens):
     return log_softmax(linear(norm(stream, "norm"), "embed_tokens"))[np.arange(len(tokens) - 1), tokens[1:]]
 
 
-def test_split_file_of_every_exact_type_runs_from_the_cache_and_matches_its_decoded_weights(tmp_path):
-    keys, tensors = llama(EXACT, width=256)
+def test_split_file_of_mixed_exact_types_runs_from_the_cache_and_matches_its_decoded_weights(tmp_path):
+    keys, tensors = llama(["Q4_K", "Q5_0", "Q8_0", "Q6_K", "Q2_K", "IQ4_XS", "IQ3_S", "MXFP4"], width=256)
     first = write_gguf(tmp_path / "tiny.gguf", keys | {"general.file_type": 15}, tensors, split_max_tensors=6)
     env = {"PRECAST_CACHE": tmp_path / "cache"}
     answered = run(*PRECAST, "run", first, "Hello", "--max-tokens", 4, "--kv-dtype", "f32", env=env)
@@ -86,13 +86,11 @@ def test_split_file_of_every_exact_type_runs_from_the_cache_and_matches_its_deco
     assert np.abs(score(bundle, tokens) - expected).mean() < 0.005
 
 
-def test_split_ling_of_i_quants_is_converted_and_matches_its_decoded_weights(tmp_path, capsys):
+def test_split_ling_of_i_quants_is_kept_and_matches_its_decoded_weights(tmp_path, capsys):
     recording = json.loads(RECORDING.read_text())
     bundle = compile(write_split_ling(tmp_path), tmp_path / "bundle", kv_dtype="bf16", progress=True)
-    said = capsys.readouterr().err
-    for kind, bits in {"IQ2_XXS": 4, "IQ3_S": 4, "IQ4_XS": 6, "IQ4_NL": 8}.items():
-        assert f" {kind} tensors to {bits}-bit weights" in said
-    # A second rounding and 8-bit activations change which experts some tokens choose.
+    assert "Converting" not in capsys.readouterr().err
+    # 8-bit activations change which experts some tokens choose.
     assert np.abs(np.subtract(score(bundle, recording["tokens"]), recording["logprobs"])).mean() < 0.3
 
 

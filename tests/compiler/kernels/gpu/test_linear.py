@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from precast.compiler.checkpoints.gguf.blocks import EXACT_FORMATS, split_blocks
 from precast.compiler.formats import BITS, FLOAT_TYPES, Q4, Q8, Packing
 from precast.compiler.kernels.gpu import activations, embedding, rows
 from precast.compiler.kernels.gpu.linear import SHAPES, linear
@@ -11,6 +12,7 @@ from precast.compiler.weights.quantization.packing import Codes, pack
 from precast.models.ops import Linear
 from support.decoding import decode_matrix
 from support.formulas import epilogue
+from support.ggml import random_blocks
 from support.gpu import unset
 
 ROWS, COLUMNS, TOKENS = 37, 299, SHAPES[-1].fewest_tokens + 2
@@ -46,6 +48,10 @@ def matrix(seed, format, height, width):
     if format in FLOAT_TYPES:
         packed = encode_matrix(random(seed, height, width), format)
         return packed, decode_matrix(packed, packing)
+
+    if name := next((name for name, exact in EXACT_FORMATS.items() if exact == format != Q8), None):
+        blocks, values = random_blocks(name, height, packing.groups * 32)
+        return pack(split_blocks(blocks, name)), values[:, :width]
 
     def halves(count):
         return (generator.uniform(-1, 1, (height, count)) / 2**format.bits).astype(np.float16)
