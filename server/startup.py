@@ -8,7 +8,7 @@ import tokenizers
 import webencodings
 
 from precast.runtime.chat.template import ChatTemplate
-from precast.runtime.errors import SettingsError
+from precast.runtime.errors import PrecastError, SettingsError
 
 
 def read_template(path: Path) -> str:
@@ -16,7 +16,10 @@ def read_template(path: Path) -> str:
         source = webencodings.decode(path.read_bytes(), "utf-8", "strict")[0]
     except UnicodeDecodeError:
         raise SettingsError(f"{path} is not text in UTF-8.") from None
-    ChatTemplate(source, {})
+    try:
+        ChatTemplate(source, {})
+    except PrecastError as error:
+        raise SettingsError(f"{path} cannot be used. {error}") from None
     if "messages" not in source:
         raise SettingsError(f"{path} is not a chat template: it never reads `messages`.")
     return source

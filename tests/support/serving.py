@@ -126,6 +126,8 @@ class ScriptedModel:
         self.healthy = True
         self.then = None
         """In place of stopping: an exception to raise, "wait" or "repeat"."""
+        self.delay = 0
+        """Seconds before each token."""
         self.requests = []
         self.running = 0
         self.tokens = 0
@@ -149,7 +151,7 @@ class ScriptedModel:
             for count, token in enumerate(speak(self.tokenizer, guide, self.script), 1):
                 if token == END and self.then:
                     break
-                await asyncio.sleep(0)
+                await asyncio.sleep(self.delay)
                 finish = "stop" if token == END else "length" if count == request.max_tokens else None
                 yield self._event(request, token, finish)
                 if finish:
@@ -193,6 +195,12 @@ def serve_scripted(template=templates.QWEN, max_queue=64, **access):
         finally:
             server.should_exit = True
             thread.join()
+
+
+def precast_under(**caps):
+    """Return a `precast` command that runs under resource limits, such as `NOFILE=256`."""
+    settings = "".join(f"resource.setrlimit(resource.RLIMIT_{name}, ({cap}, {cap})); " for name, cap in caps.items())
+    return (sys.executable, "-P", "-c", f"import resource; {settings}from precast.cli.main import main; main()")
 
 
 def precast_with_step(statement):
