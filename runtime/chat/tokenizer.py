@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import pickle
 import re
 import secrets
 import threading
@@ -13,6 +14,8 @@ import tokenizers
 from precast.runtime.errors import BundleError, RequestError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_LARGE_TEXT_BYTES = 2**20
+"""A compiled tokenizer never frees its scratch memory, which can be 45 times a text. A larger one gets a copy."""
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -75,10 +78,15 @@ class _Spelling:
 
 
 def _encode(compiled: tokenizers.CompiledTokenizer, text: str, **options: Any) -> list[int]:
+    if len(text) * (1 if text.isascii() else 3) > _LARGE_TEXT_BYTES:
+        compiled = pickle.loads(pickle.dumps(compiled))
     try:
-        return compiled.encode(text, **options).ids
+        encoding = compiled.encode(text, **options)
     except TypeError:
         raise RequestError("The text is not valid Unicode. Save it as UTF-8.") from None
+    # So that a copy is freed before the list is made.
+    del compiled
+    return encoding.ids
 
 
 class Tokenizer:
