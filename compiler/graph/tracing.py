@@ -10,7 +10,7 @@ from precast.compiler.kernels.gpu.logits import summary_size
 from precast.compiler.kernels.layouts import PAGE_TOKENS, PageLayout, state_bytes
 from precast.models import ops
 from precast.models.layers.caches import Group, PagedPool, Pages, State, StatePool, Step
-from precast.models.layers.decoder import Decoder, Layer
+from precast.models.layers.decoder import Decoder
 from precast.models.ops import Tensor, tensor_type
 from precast.models.rope import Rope
 from precast.runtime.bundle.manifest import CacheGroup, KVType, Limits
@@ -114,15 +114,16 @@ def trace_step(model: Decoder, kv_dtype: KVType) -> Any:
 def trace_embedding(model: Decoder) -> Any:
     signature = Signature()
     tokens = signature.tensor("token_ids", (signature.size("tokens", limits(model).step_tokens),))
-    return signature.trace("embedding", lambda: model.embed(tokens))
+    return signature.trace("embedding", lambda: relax.Tuple(model.embed(tokens)))
 
 
-def trace_block(model: Decoder, block: Layer, kv_dtype: KVType) -> Any:
-    """Trace one block alone, as calibration runs it."""
-    signature = Signature()
+def trace_block(model: Decoder, widths: Sequence[int], kv_dtype: KVType) -> Any:
+    """Trace a model's only block, as calibration runs it. `widths` are those of its hidden states and any input."""
+    signature, (block,) = Signature(), model.blocks
     count = signature.size("tokens", limits(model).step_tokens)
-    hidden = signature.tensor("hidden", (count, model.config.hidden_size), "float32")
+    hidden, *inputs = (signature.tensor(f"input{at}", (count, width), "float32") for at, width in enumerate(widths))
     step = signature.sequences(count)
+    step.layer_input = next(iter(inputs), None)
     signature.add_pools(step, model, kv_dtype)
     return signature.trace("block", lambda: block(hidden, step))
 

@@ -7,7 +7,7 @@ from typing import Any, Generic, cast
 
 from precast.compiler.formats import GROUP, LINE, Packing, round_up
 from precast.compiler.kernels.builder import Address, BaseBuilder, Expr, quotient, size
-from precast.models.ops import DeltaState, Linear, PageShape
+from precast.models.ops import DeltaState, Experts, Linear, PageShape
 
 PAGE_TOKENS = 16
 KEYS, VALUES = 0, 1
@@ -151,6 +151,18 @@ class LinearTensors(Generic[Address]):
         self.operands = [builder.operand(tokens, operand) for operand in others]
         self.widths = [packing.rows for packing in packings[:: self.layers]]
         self.outputs = [builder.tensor("outputs", (tokens, width), "float32") for width in self.widths]
+
+
+class ExpertTensors(Generic[Address]):
+    """The parameters of an `Experts` that follow its plan."""
+
+    def __init__(self, builder: BaseBuilder[Address], packings: Sequence[Packing], op: Experts) -> None:
+        self.weights: list[Address] = []
+        self.biases: list[Address] = []
+        for packing in packings:
+            self.weights.append(builder.tensor("weights", (op.count * packing.size,), "uint8"))
+            if op.bias:
+                self.biases.append(builder.vector("biases", op.count * packing.rows))
 
 
 class SequenceTensors(Generic[Address]):

@@ -4,7 +4,9 @@ The text goes through the unquantized model one block at a time, on our own kern
 once and any host gets the same figures.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from precast.compiler.graph.passes.graph import Graph, graph_pass, graphs
 from precast.compiler.graph.tracing import cache_groups, limits, trace_block, trace_embedding
 from precast.compiler.weights.quantization.encode import Bytes, Floats
 from precast.compiler.weights.tensors import encode_tensor, plan_tensor
+from precast.models.layers.caches import Group
 from precast.models.layers.decoder import Decoder
 from precast.models.ops import Weight
 from precast.runtime.bundle.manifest import Tensor
@@ -29,6 +32,8 @@ MIN_TOKENS, MAX_TOKENS = 32, 4096
 _EXCERPTS, _EXCERPT_CHARACTERS = 8, 8192
 _BORROWED_TOKENS = 16
 """An expert counts this many tokens of its layer's average beside its own, which may be few or none."""
+
+_Measured = tuple[str, Floats]
 
 
 def calibration_tokens(tokenizer_json: str, file: Path | None) -> list[int]:
@@ -85,8 +90,8 @@ class _Squares:
 class _Runner:
     """Runs traced functions on a checkpoint's own weights. Functions of one structure share their code."""
 
-    def __init__(self, model: Decoder, checkpoint: Checkpoint) -> None:
-        self.model, self.checkpoint = model, checkpoint
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
 
     def prepare(self, module: Any) -> Callable[..., Any]:
@@ -99,39 +104,25 @@ class _Runner:
         return lambda *arguments: self._compiled[structure](*arguments, weights)
 
     def pack(self, weight: Weight, tensor: Tensor) -> Bytes:
-        """Fill one array in place: a layer's experts can be gigabytes."""
+        """Fill one array in place: a layer's experts can be gigabytes. So can a table, of which little is read."""
         packed, filled = np.empty(tensor.size, np.uint8), 0
+        if weight.role == "vocabulary":
+            with tempfile.TemporaryFile() as file:
+                packed = np.asarray(np.memmap(file, np.uint8, "w+", shape=tensor.size))
         for piece in encode_tensor(weight, self.checkpoint, tensor):
             packed[filled : filled + piece.size] = piece
             filled += piece.size
         return packed
 
-    def step_inputs(self, count: int) -> list[Any]:
-        """The arguments of a block for one whole sequence."""
-        positions, starts = np.arange(count, dtype=np.int32), np.array([0, count], np.int32)
-        inputs = [positions, starts, starts[1:]]
-        for group in cache_groups(self.model, "f32"):
-            pages = 1 if group.kind == "recurrent" else -(-count // group.page_tokens)
-            indices = (starts[:1], starts[:1]) if group.kind == "recurrent" else (positions, positions[None, :pages])
-            inputs += [np.zeros((pages, group.page_bytes), np.uint8), *indices]
-        return inputs
-
-
-def measure_importance(model: Decoder, checkpoint: Checkpoint, tokens: Sequence[int]) -> Iterator[tuple[str, Floats]]:
-    """Yield the name of each matrix of the blocks, with the importance of its columns, as the text reaches it."""
-    runner, bounds = _Runner(model, checkpoint), limits(model)
-    ids = np.array([token for token in tokens if token < model.config.vocab_size], np.int32)
-    sequences = np.array_split(ids, -(-len(ids) // min(bounds.step_tokens, bounds.context)))
-    embed = runner.prepare(trace_embedding(model))
-    states = [np.from_dlpack(embed(sequence)).copy() for sequence in sequences]
-    del embed
-    for block in model.blocks:
-        module = trace_block(model, block, "f32")
-        run, readers = runner.prepare(module), graphs(module)["block"].matrix_readers()
+    def measure(self, module: Any, calls: Sequence[Sequence[Any]]) -> Generator[_Measured, None, list[list[Floats]]]:
+        """Run a function on each list of arguments. Yield what its matrices read, and return its own results."""
+        run, (graph,) = self.prepare(module), graphs(module).values()
+        readers, outputs = graph.matrix_readers(), []
         totals = [_Squares(weights[0]) for weights in readers.values()]
-        for state in states:
-            results: Iterator[Any] = map(np.from_dlpack, run(state, *runner.step_inputs(len(state))))
-            state[...] = next(results)
+        for arguments in calls:
+            returned = run(*arguments)
+            results: Iterator[Any] = map(np.from_dlpack, returned if readers or graph.results[1:] else [returned])
+            outputs.append([next(results).copy() for _ in graph.results])
             for total, values in zip(totals, readers, strict=True):
                 total.add(*(next(results) for _ in values))
         del run
@@ -140,3 +131,35 @@ def measure_importance(model: Decoder, checkpoint: Checkpoint, tokens: Sequence[
                 name = weights[0].name
                 raise CompileError(f"The input of {name} is not finite on the calibration text. Check the weights.")
             yield from ((weight.name, total.importance()) for weight in weights)
+        return outputs
+
+
+def _step_inputs(model: Decoder, count: int, pools: dict[Group, Bytes]) -> list[Any]:
+    """The arguments of a block for one whole sequence. Pools that it lacks are added to `pools`, empty."""
+    positions, starts = np.arange(count, dtype=np.int32), np.array([0, count], np.int32)
+    inputs: list[Any] = [positions, starts, starts[1:]]
+    for declared, group in zip(model.groups, cache_groups(model, "f32"), strict=True):
+        pages = 1 if group.kind == "recurrent" else -(-count // group.page_tokens)
+        indices = (starts[:1], starts[:1]) if group.kind == "recurrent" else (positions, positions[None, :pages])
+        inputs += [pools.setdefault(declared, np.zeros((pages, group.page_bytes), np.uint8)), *indices]
+    return inputs
+
+
+def measure_importance(model: Decoder, checkpoint: Checkpoint, tokens: Sequence[int]) -> Iterator[_Measured]:
+    """Yield the name of each matrix but the head, with the importance of its columns, as the text reaches it."""
+    runner, bounds = _Runner(checkpoint), limits(model)
+    ids = np.array([token for token in tokens if token < model.config.vocab_size], np.int32)
+    sequences = np.array_split(ids, -(-len(ids) // min(bounds.step_tokens, bounds.context)))
+    embedded = yield from runner.measure(trace_embedding(model), [[sequence] for sequence in sequences])
+    states = [each[:1] for each in embedded]
+    # Each block is a model of its own, with pools of only its own caches. One is kept while a later block shares it.
+    stages = [replace(model, blocks=[block]) for block in model.blocks]
+    pools: list[dict[Group, Bytes]] = [{} for _ in sequences]
+    for layer, stage in enumerate(stages):
+        for state, (_, *inputs) in zip(states, embedded, strict=True):
+            state += [np.split(each, len(stages), axis=1)[layer].copy() for each in inputs]
+        calls = [[*state, *_step_inputs(stage, len(state[0]), own)] for state, own in zip(states, pools, strict=True)]
+        module = trace_block(stage, [each.shape[1] for each in states[0]], "f32")
+        states = yield from runner.measure(module, calls)
+        shared = {group for later in stages[layer + 1 :] for group in later.groups}
+        pools = [{group: pool for group, pool in own.items() if group in shared} for own in pools]

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from precast.models import ops
 from precast.models.layers.basic import DecoderConfig, Linear, RMSNorm, linear
 from precast.models.layers.caches import Cache, Pages, Step
-from precast.models.ops import Tensor
+from precast.models.ops import Gains, Tensor, Weight
 from precast.models.rope import Rope
 
 
@@ -23,17 +24,33 @@ class AttentionConfig:
     output_bias: bool = False
     qk_norm: bool = False
     """Whether queries and keys are normalized, head by head."""
+    norm_across_heads: bool = False
+    """Whether that norm takes all heads as one."""
+    value_norm: bool = False
+    """Whether values are normalized head by head, with no weight."""
+    values_from_keys: bool = False
+    """Whether the projection of keys gives the values too."""
+    query_gains: Gains | None = None
+    """Applied with RoPE, which must cover the whole head."""
+    cap: float | None = None
+    sinks: bool = False
+    """As `ops.attention` takes them."""
     kv_layer: int | None = None
     """An earlier layer of the same config, whose keys and values this one reads in place of its own."""
 
 
 class Attention:
     def __init__(self, name: str, decoder: DecoderConfig, config: AttentionConfig, layer: int) -> None:
-        self.config, size, shared = config, config.head_size, config.kv_layer is not None
-        sides = {"q": config.heads} if shared else {"q": config.heads, "k": config.kv_heads, "v": config.kv_heads}
-        self.inputs = self.projections(name, decoder.hidden_size, [heads * size for heads in sides.values()])
+        self.config, self.epsilon, size = config, decoder.norm_epsilon, config.head_size
+        sides = "q" if config.kv_layer is not None else "qk" if config.values_from_keys else "qkv"
+        widths = {side: size * (config.heads if side == "q" else config.kv_heads) for side in sides}
+        self.inputs = self.projections(name, decoder.hidden_size, list(widths.values()))
         self.output = linear(f"{name}.o_proj", config.heads * size, decoder.hidden_size, config.output_bias)
-        self.norms = [RMSNorm(f"{name}.{side}_norm", decoder, size) for side in sides if config.qk_norm and side != "v"]
+        self.norms = [
+            RMSNorm(f"{name}.{side}_norm", decoder, widths[side] if config.norm_across_heads else size)
+            for side in (sides[:2] if config.qk_norm else "")
+        ]
+        self.sinks = Weight(f"{name}.sinks", (config.heads,), "vector") if config.sinks else None
         pages = Pages(heads=config.kv_heads, head_size=size, rope=config.rope, window=config.window)
         self.cache = Cache(layer if config.kv_layer is None else config.kv_layer, pages)
 
@@ -49,7 +66,10 @@ class Attention:
         config, sides = self.config, projected[:2]
         if self.norms:
             sides = [norm(side) for norm, side in zip(self.norms, sides, strict=True)]
-        queries, *keys = (step.rotate(side, config.rope, config.head_size) for side in sides)
-        if keys:
-            step.append(self.cache, keys[0], projected[2])
-        return step.attend(self.cache, queries, config.scale or config.head_size**-0.5)
+        queries = step.rotate(sides[0], config.rope, config.head_size, config.query_gains)
+        if config.kv_layer is None:
+            keys, values = step.rotate(sides[1], config.rope, config.head_size), projected[-1]
+            if config.value_norm:
+                values = ops.unit_norm(values, config.head_size, self.epsilon)
+            step.append(self.cache, keys, values)
+        return step.attend(self.cache, queries, config.scale or config.head_size**-0.5, config.cap, self.sinks)

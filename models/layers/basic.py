@@ -26,6 +26,9 @@ class DecoderConfig:
     norm_offset: float = 0.0
     """Added to the stored weights of every norm."""
     embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
+    """A soft cap, after the scale."""
 
     @property
     def context(self) -> int:
@@ -46,9 +49,10 @@ def linear(name: str, inputs: int, outputs: int, bias: bool = False) -> Linear:
     return Linear(matrix, Weight(f"{name}.bias", (outputs,), "vector") if bias else None)
 
 
-def exact_linear(name: str, inputs: int, outputs: int) -> Linear:
+def exact_linear(name: str, inputs: int, outputs: int, bias: bool = False) -> Linear:
     """A small matrix, such as a router, that is never quantized because its rounding errors would spread far."""
-    return Linear(Weight(f"{name}.weight", (outputs, inputs), "router"))
+    plain = linear(name, inputs, outputs, bias)
+    return replace(plain, matrix=replace(plain.matrix, role="router"))
 
 
 def stacked_linears(name: str, inputs: int, outputs: Sequence[int]) -> list[Linear]:

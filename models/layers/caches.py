@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from precast.models import ops
-from precast.models.ops import PageShape, Tensor
+from precast.models.ops import Gains, PageShape, Tensor, Weight
 from precast.models.rope import Rope
 
 
@@ -91,7 +91,9 @@ class Step:
     paged: dict[Cache, tuple[PagedPool, int]] = field(default_factory=dict)
     states: dict[Cache, tuple[StatePool, int]] = field(default_factory=dict)
     """Each cache's pool, and its place among the layers there."""
-    _rotations: dict[Rope, Tensor] = field(default_factory=dict)
+    layer_input: Tensor = None
+    """The running block's share of the decoder's `layer_inputs`."""
+    _rotations: dict[tuple[Rope, Gains | None], Tensor] = field(default_factory=dict)
     _head_plan: Tensor | None = None
 
     def head_plan(self, heads: int) -> Tensor:
@@ -99,22 +101,26 @@ class Step:
             self._head_plan = ops.plan_heads(self.positions, heads)
         return self._head_plan
 
-    def rotate(self, x: Tensor, rope: Rope | None, head_size: int) -> Tensor:
+    def rotate(self, x: Tensor, rope: Rope | None, head_size: int, gains: Gains | None = None) -> Tensor:
         if rope is None:
             return x
-        if rope not in self._rotations:
-            self._rotations[rope] = ops.rotations(self.positions, rope)
-        return ops.rope(x, self._rotations[rope], head_size)
+        if (rope, gains) not in self._rotations:
+            self._rotations[rope, gains] = ops.rotations(self.positions, rope, gains)
+        return ops.rope(x, self._rotations[rope, gains], head_size)
 
     def append(self, cache: Cache, keys: Tensor, values: Tensor) -> None:
         pool, layer = self.paged[cache]
         pool.data = ops.append(pool.data, keys, values, pool.slots, pages=pool.pages, layer=layer)
 
-    def attend(self, cache: Cache, queries: Tensor, scale: float) -> Tensor:
+    def attend(
+        self, cache: Cache, queries: Tensor, scale: float, cap: float | None = None, sinks: Weight | None = None
+    ) -> Tensor:
         """Attend to a cache. The step's own keys are read back from it too, so a chunk's edge changes nothing."""
         pool, layer = self.paged[cache]
         inputs = queries, pool.data, self.query_starts, self.kv_lengths, pool.page_table
-        return ops.attention(*inputs, pages=pool.pages, layer=layer, scale=scale, window=pool.window)
+        return ops.attention(
+            *inputs, pages=pool.pages, layer=layer, scale=scale, window=pool.window, cap=cap, sinks=sinks
+        )
 
     def attend_latent(self, cache: Cache, queries: Tensor, keys: Tensor, *, width: int, scale: float) -> Tensor:
         pool, layer = self.paged[cache]

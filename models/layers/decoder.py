@@ -9,7 +9,7 @@ from precast.models import ops
 from precast.models.layers.basic import DecoderConfig, RMSNorm
 from precast.models.layers.caches import Cache, Group, Step, group_caches
 from precast.models.layers.mlp import ExpertsConfig
-from precast.models.ops import Tensor, Weight
+from precast.models.ops import Tensor, Weight, formulas
 
 Layer = Callable[[Tensor, Step], Tensor]
 """It holds its weights, caches and inner layers as attributes, alone or in lists, where `Decoder.parts` finds them."""
@@ -19,15 +19,18 @@ _Part = TypeVar("_Part")
 
 @dataclass(frozen=True)
 class Residual:
-    """A layer whose output is added to its input, with a norm before it and perhaps one after."""
+    """A layer whose output, times `scale`, is added to its input. It may have a norm before it and one after."""
 
-    norm: RMSNorm
+    norm: RMSNorm | None
     layer: Layer
     post_norm: RMSNorm | None = None
+    scale: float = 1.0
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        output = self.layer(self.norm(x), step)
-        return ops.add(x, self.post_norm(output) if self.post_norm else output)
+        output = self.layer(self.norm(x) if self.norm else x, step)
+        if self.post_norm:
+            output = self.post_norm(output)
+        return ops.add(x, output) if self.scale == 1 else ops.elementwise(lambda x, y: x + y * self.scale, x, output)
 
 
 class Block:
@@ -49,12 +52,16 @@ class Decoder:
     blocks: Sequence[Layer]
     norm: RMSNorm
     output: Weight
+    layer_inputs: Callable[[Tensor, Tensor], Tensor] | None = None
+    """From the tokens and their embeddings to an equal run of columns for each block, which it finds in the step."""
     skipped_layers: int = 0
     """Those that a checkpoint has for multi-token prediction."""
 
     def parts(self, kind: type[_Part]) -> list[_Part]:
         """Return the distinct values of a type that the model's layers hold, such as its weights."""
-        return list(dict.fromkeys(_find(kind, [self.embedding, self.blocks, self.norm, self.output])))
+        return list(
+            dict.fromkeys(_find(kind, [self.embedding, self.layer_inputs, self.blocks, self.norm, self.output]))
+        )
 
     @cached_property
     def groups(self) -> list[Group]:
@@ -65,15 +72,26 @@ class Decoder:
         """How many of a layer's experts a token uses, or 0 in a dense model."""
         return next((experts.chosen for experts in self.parts(ExpertsConfig)), 0)
 
-    def embed(self, tokens: Tensor) -> Tensor:
+    def embed(self, tokens: Tensor) -> list[Tensor]:
+        """Return the first hidden states, and any `layer_inputs`."""
         x = ops.embed(tokens, self.embedding)
-        return x if self.config.embedding_scale == 1 else ops.scale(x, self.config.embedding_scale)
+        if self.config.embedding_scale != 1:
+            x = ops.scale(x, self.config.embedding_scale)
+        return [x, self.layer_inputs(tokens, x)] if self.layer_inputs else [x]
 
     def forward(self, tokens: Tensor, step: Step) -> Tensor:
-        return self.norm(Block(*self.blocks)(self.embed(tokens), step))
+        x, *inputs = self.embed(tokens)
+        for layer, block in enumerate(self.blocks):
+            if inputs:
+                step.layer_input = ops.take_columns(inputs[0], ops.width_of(inputs[0]) // len(self.blocks), layer)
+            x = block(x, step)
+        return self.norm(x)
 
     def head(self, hidden: Tensor) -> Tensor:
-        return ops.linear(hidden, self.output)
+        logits, scale, cap = ops.linear(hidden, self.output), self.config.logit_scale, self.config.logit_cap
+        if cap:
+            return ops.elementwise(lambda x: formulas.soft_cap(x * scale, cap), logits)
+        return logits if scale == 1 else ops.scale(logits, scale)
 
 
 def _find(kind: type[_Part], value: object) -> Iterator[_Part]:

@@ -14,15 +14,26 @@ def _frequencies(rope: Rope) -> Tensor:
     return relax.const(np.array(rope.frequencies, np.float32))
 
 
+@dataclass(frozen=True)
+class Gains:
+    """A factor for each `period` of positions."""
+
+    period: int
+    factors: tuple[float, ...]
+
+
 class Rotations(Op, frozen=True):
     head_size: int
     magnitude: float
+    periods: tuple[int, int] | None = None
+    """The length and the number of those that have a gain each."""
 
 
-def rotations(positions: Tensor, rope: Rope) -> Tensor:
-    """For each position, the cosines and then the sines of its angles, times the rotation's magnitude."""
-    size = 2 * len(rope.frequencies)
-    return Rotations(size, rope.magnitude)([positions, _frequencies(rope)], rows_of(positions, size))
+def rotations(positions: Tensor, rope: Rope, gains: Gains | None = None) -> Tensor:
+    """For each position, the cosines and then the sines of its angles, times the rotation's magnitude and any gain."""
+    op = Rotations(2 * len(rope.frequencies), rope.magnitude, (gains.period, len(gains.factors)) if gains else None)
+    factors = [relax.const(np.array(gains.factors, np.float32))] if gains else []
+    return op([positions, _frequencies(rope), *factors], rows_of(positions, op.head_size))
 
 
 class ApplyRope(Op, frozen=True):
@@ -88,17 +99,28 @@ class Attention(Op, frozen=True):
     heads: int
     scale: float
     window: int | None
+    cap: float | None = None
+    sinks: bool = False
 
 
 def attention(
-    queries: Tensor, pool: Tensor, *sequences: Tensor, pages: PageShape, layer: int, scale: float, window: int | None
+    queries: Tensor,
+    pool: Tensor,
+    *sequences: Tensor,
+    pages: PageShape,
+    layer: int,
+    scale: float,
+    window: int | None,
+    cap: float | None = None,
+    sinks: Weight | None = None,
 ) -> Tensor:
     """Causal attention of each sequence's last tokens over its cached positions, or the last `window` of them.
 
-    `sequences` are the query starts, the KV lengths and the page table.
+    `sequences` are the query starts, the KV lengths and the page table. Scores have a soft `cap`. A head's sink is one
+    more score in its softmax, with no value.
     """
-    op = Attention(pages, layer, width_of(queries) // pages.head_size, scale, window)
-    return op([queries, pool, *sequences], queries.ty)
+    op = Attention(pages, layer, width_of(queries) // pages.head_size, scale, window, cap, sinks is not None)
+    return op([queries, *([sinks] if sinks else []), pool, *sequences], queries.ty)
 
 
 class LatentAttention(Op, frozen=True):

@@ -36,6 +36,12 @@ class Weight:
     """
     transposed: bool = False
     """Whether the rows of `part_of` are this matrix's columns."""
+    stride: int = 1
+    """How far apart its rows lie in `part_of`. Those of a vector are its values."""
+    stored_by_column: bool = False
+    """Whether `part_of`, unless it is quantized, holds each expert's matrix as [inputs, outputs]."""
+    runs: int = 0
+    """For a vector that joins one for each expert, which is stored as [runs, size]."""
     taps: int = 0
     """For a convolution, which is stored as [channels, taps] and becomes a vector of [taps, channels]."""
 

@@ -121,6 +121,14 @@ def tanh(x: Formula) -> Formula:
     return (1 - exp(x * -2)) / (exp(x * -2) + 1)
 
 
+def soft_cap(x: Formula, cap: float) -> Formula:
+    return tanh(x * (1 / cap)) * cap
+
+
+def relu2(x: Formula) -> Formula:
+    return at_least(x, 0) * at_least(x, 0)
+
+
 def silu(x: Formula) -> Formula:
     return x / (exp(-x) + 1)
 

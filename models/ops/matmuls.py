@@ -1,6 +1,6 @@
 """Ops that read packed matrices, and the routing of tokens to experts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from precast.models.ops.declaration import Op, Tensor, Weight, rows_of, width_of
 from precast.models.ops.rows import Elementwise
@@ -35,8 +35,9 @@ class Routing:
 
     plan: Tensor
     """The choices of all tokens, listed expert by expert."""
+    choices: Tensor
     shares: Tensor
-    """[tokens, chosen]"""
+    """Both are [tokens, chosen]."""
 
 
 def slot_width(width: int) -> int:
@@ -57,7 +58,7 @@ class Route(Op, frozen=True):
     def routing(self, logits: Tensor, *weights: Weight) -> Routing:
         types = [rows_of(logits, self.chosen, "int32"), rows_of(logits, self.chosen)]
         choices, shares = self.emit([logits, *weights], types)
-        return Routing(_plan(choices, self.experts), shares)
+        return Routing(_plan(choices, self.experts), choices, shares)
 
 
 def route(logits: Tensor, chosen: int, renormalize: bool) -> Routing:
@@ -79,6 +80,18 @@ def route_in_groups(
     Ties go to the lower number. A share is the sigmoid, over the chosen ones' sum if `renormalize`, times `scale`.
     """
     return RouteInGroups(width_of(logits), chosen, renormalize, groups, kept, scale).routing(logits, bias)
+
+
+class ScaleShares(Op, frozen=True):
+    row_wise = True
+    experts: int
+    chosen: int
+
+
+def scale_shares(routing: Routing, scales: Weight) -> Routing:
+    """Multiply each share by a factor of its expert's own."""
+    op = ScaleShares(scales.shape[0], width_of(routing.shares))
+    return replace(routing, shares=op([routing.choices, routing.shares, scales], routing.shares.ty))
 
 
 class ChooseAll(Op, frozen=True):
@@ -103,7 +116,7 @@ def _plan(choices: Tensor, experts: int) -> Tensor:
 
 
 class Experts(Op, frozen=True):
-    """It reads its input, a plan, and `count` matrices that lie end to end."""
+    """It reads its input, a plan, and `count` matrices that lie end to end, followed by any biases that do."""
 
     row_wise = True
     count: int
@@ -113,6 +126,7 @@ class Experts(Op, frozen=True):
     """Whether a token's experts all read its row, or each its own slot of it."""
     epilogue: Elementwise | None = None
     """Has a set of matrices for each operand, and makes one output of their products."""
+    bias: bool = False
 
     @property
     def input_slot(self) -> int:
@@ -123,10 +137,13 @@ class Experts(Op, frozen=True):
         return self.input_slot * (1 if self.shared_input else self.chosen)
 
 
-def experts(x: Tensor, plan: Tensor, matrices: Weight, shared_input: bool = True) -> Tensor:
+def experts(
+    x: Tensor, plan: Tensor, matrices: Weight, biases: Weight | None = None, shared_input: bool = True
+) -> Tensor:
     """Give each chosen expert a slot in the token's row, for its matrix times the row of x, or that slot of it."""
     (count, rows, columns), chosen = matrices.shape, width_of(plan) // 4
-    return Experts(count, columns, chosen, shared_input)([x, plan, matrices], rows_of(x, chosen * slot_width(rows)))
+    op = Experts(count, columns, chosen, shared_input, bias=biases is not None)
+    return op([x, plan, matrices, *([biases] if biases else [])], rows_of(x, chosen * slot_width(rows)))
 
 
 class Mix(Op, frozen=True):

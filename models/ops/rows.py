@@ -8,7 +8,7 @@ from precast.models.ops import formulas
 from precast.models.ops.declaration import Op, Tensor, Weight, rows_of, width_of
 from precast.models.ops.formulas import Formula
 
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "relu2"]
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,16 @@ def sigmoid_gate(gates: Tensor, values: Tensor) -> Tensor:
     return elementwise(lambda x, y: y * formulas.sigmoid(x), gates, values)
 
 
+def activate(x: Tensor, activation: Activation) -> Tensor:
+    return elementwise(getattr(formulas, activation), x)
+
+
 def gate(gates: Tensor, values: Tensor, activation: Activation, limit: float = 0.0) -> Tensor:
     """activation(gates) * values. A `limit` caps the first factor from above and the second both ways."""
-    activate = getattr(formulas, activation)
+    function = getattr(formulas, activation)
     if limit:
-        return elementwise(lambda x, y: formulas.at_most(activate(x), limit) * formulas.clamp(y, limit), gates, values)
-    return elementwise(lambda x, y: activate(x) * y, gates, values)
+        return elementwise(lambda x, y: formulas.at_most(function(x), limit) * formulas.clamp(y, limit), gates, values)
+    return elementwise(lambda x, y: function(x) * y, gates, values)
 
 
 class RmsNorm(Op, frozen=True):
@@ -72,6 +76,12 @@ class HeadNorm(Op, frozen=True):
     width: int
     head_size: int
     epsilon: float
+    weighted: bool = True
+
+
+def unit_norm(x: Tensor, head_size: int, epsilon: float) -> Tensor:
+    """Normalize each head, with no weight."""
+    return HeadNorm(width_of(x), head_size, epsilon, weighted=False)([x], x.ty)
 
 
 def rms_norm(x: Tensor, weight: Weight, epsilon: float) -> Tensor:
@@ -118,6 +128,18 @@ def arrange(heads: int, *runs: Columns) -> Tensor:
     places = {x: place for place, x in enumerate(inputs)}
     listed = tuple((places.get(run.x), run.count, run.first, run.stride) for run in runs)
     return Arrange(heads, tuple(map(width_of, inputs)), listed)(inputs, rows_of(inputs[0], width))
+
+
+class TakeColumns(Op, frozen=True):
+    row_wise = True
+    width: int
+    count: int
+    layer: int
+
+
+def take_columns(x: Tensor, count: int, layer: int) -> Tensor:
+    """Return one layer's run of columns, where x has `count` for each layer."""
+    return TakeColumns(width_of(x), count, layer)([x], rows_of(x, count))
 
 
 class TakeRows(Op, frozen=True):

@@ -6,12 +6,13 @@ that share the KV head, so keys and values are read once for all of them.
 Order of operations, for one row. Positions are taken in blocks of `BLOCK` that start at its multiples:
 
     score     = fma(query[d], key[d], score) over the dimensions in order, the query scaled beforehand
+    score     = its soft cap, if there is one
     largest   = the largest score so far; sums and outputs are multiplied by exp(old - largest)
     sums      += exp(score - largest), in 16 lanes, page by page
     output[d] = fma(weight, value[d], output[d]) over the positions in order
 
 At the end, the outputs are divided by the fold of the sums. None of it depends on the other rows.
-A sliding window leaves out a row's earlier positions, and moves no block's edge.
+A sliding window leaves out a row's earlier positions, and moves no block's edge. A sink is a row's first score.
 """
 
 import math
@@ -25,7 +26,7 @@ from tvm import tirx
 from precast.compiler.formats import LINE
 from precast.compiler.kernels.builder import Expr, PrimFunc, larger, pieces, quotient, remainder, size, smaller
 from precast.compiler.kernels.cpu.builder import Builder, Pointer, Register
-from precast.compiler.kernels.cpu.functions import exp
+from precast.compiler.kernels.cpu.functions import apply, exp
 from precast.compiler.kernels.cpu.instructions import InstructionSet
 from precast.compiler.kernels.cpu.pages import Pool, Slab
 from precast.compiler.kernels.cpu.primitives import (
@@ -44,6 +45,7 @@ from precast.compiler.kernels.cpu.primitives import (
 )
 from precast.compiler.kernels.cpu.runs import Runs
 from precast.compiler.kernels.layouts import KEYS, PAGE_TOKENS, VALUES, PageLayout, SequenceTensors
+from precast.models.ops.formulas import soft_cap
 
 BLOCK = 128
 BLOCK_PAGES = BLOCK // PAGE_TOKENS
@@ -70,34 +72,44 @@ class Source:
 
 
 def attention(
-    instructions: InstructionSet, layout: PageLayout, heads: int, scale: float, window: int | None = None
+    instructions: InstructionSet,
+    layout: PageLayout,
+    heads: int,
+    scale: float,
+    window: int | None = None,
+    cap: float | None = None,
+    sinks: bool = False,
 ) -> PrimFunc:
     builder, tokens = Builder(), size("tokens")
-    width, group = heads * layout.head_size, heads // layout.heads
+    # A lone KV head is shared between two tasks, or else decoding one sequence would run on one thread.
+    parts = 2 if layout.heads == 1 and heads % 8 == 0 else 1
+    width, group = heads * layout.head_size, heads // layout.heads // parts
     queries = builder.tensor("queries", (tokens, width), "float32")
+    sink_scores = builder.vector("sinks", heads) if sinks else None
     pool = Pool(builder, layout)
     sequences = SequenceTensors(builder)
     outputs = builder.tensor("outputs", (tokens, width), "float32")
 
     run_tokens = max(TASK_ROWS // group, 1)
     runs = Runs(sequences.starts, sequences.count, run_tokens)
-    with builder.parallel(runs.count * layout.heads) as number:
-        head = builder.let(quotient(number, runs.count))
+    with builder.parallel(runs.count * layout.heads * parts) as number:
+        part = builder.let(quotient(number, runs.count))
         sequence, first = runs.find(remainder(number, runs.count))
         remaining = builder.let(sequences.starts.integer(sequence + 1) - first)
         task = Task(
             instructions,
             pool,
-            slab=builder.let(sequences.layer * layout.heads + head),
+            slab=builder.let(sequences.layer * layout.heads + quotient(part, parts)),
             pages=builder.pin(sequences.table + 4 * sequence * sequences.table_width),
             first_position=builder.let(sequences.lengths.integer(sequence) - remaining),
             rows=builder.let(smaller(remaining, run_tokens) * group),
             max_rows=run_tokens * group,
             group=group,
             window=window,
+            cap=cap,
         )
-        offset = builder.let(4 * (first * width + head * group * layout.head_size))
-        task.run(queries + offset, outputs + offset, heads, scale)
+        offset = builder.let(4 * (first * width + part * group * layout.head_size))
+        task.run(queries + offset, outputs + offset, heads, scale, sink_scores and sink_scores + 4 * part * group)
     return builder.finish()
 
 
@@ -114,12 +126,13 @@ class Task:
         max_rows: int,
         group: int,
         window: int | None = None,
+        cap: float | None = None,
         first_row: Expr = 0,
     ) -> None:
         """`first_row` counts among the `group` rows of the token at `first_position`."""
         self.builder = builder = pages.builder
         self.pool, self.layout, self.slab, self.pages, self.group = pool, pool.layout, slab, pages, group
-        self.budget, self.window = instructions.attention_sums, window
+        self.budget, self.window, self.cap = instructions.attention_sums, window, cap
         self.first_position, self.first_row, self.rows = first_position, first_row, rows
         self.length = builder.let(first_position + pieces(first_row + rows, group))
         self.row_bytes, self.value_size = 4 * self.layout.padded_size, self.layout.latent or self.layout.head_size
@@ -134,7 +147,7 @@ class Task:
         """Tiles run past the last row, into copies of it."""
         return tirx.Select(self.rows >= MANY_ROWS, pieces(self.rows, self.wide_tile) * self.wide_tile, self.rows)
 
-    def run(self, queries: Pointer, outputs: Pointer, heads: int, scale: float) -> None:
+    def run(self, queries: Pointer, outputs: Pointer, heads: int, scale: float, sinks: Pointer | None = None) -> None:
         builder, head_size = self.builder, self.layout.head_size
 
         def token(row: Expr) -> Expr:
@@ -149,8 +162,9 @@ class Task:
                 query = load_padded(queries + 4 * (head(real) * head_size + start), count)
                 (self.queries + row * self.row_bytes + 4 * start).store(multiply(query, scale))
                 (self.outputs + row * self.row_bytes + 4 * start).store(constant(0))
-            (self.sums + 4 * LANES * row).store(constant(0))
-            (self.largest + 4 * row).store(constant(-math.inf, "float32"))
+            (self.sums + 4 * LANES * row).store(constant(1 / LANES if sinks else 0))
+            sink = (sinks + 4 * remainder(real, self.group)).load("float32") if sinks else None
+            (self.largest + 4 * row).store(constant(-math.inf, "float32") if sink is None else sink)
             (self.lengths + 4 * row).store((self.first_position + token(real) + 1).astype("int32"))
 
         first_block = quotient(larger(self.first_position + 1 - self.window, 0), BLOCK) if self.window else 0
@@ -273,6 +287,10 @@ class Task:
             hidden, visible = self.hidden(row), self.visible(row)
             with builder.when(visible > hidden):
                 scores, pages = builder.pin(self.scores + 4 * BLOCK * row), builder.let(pieces(visible, LANES))
+                if cap := self.cap:
+                    with builder.loop(pages) as page:
+                        place = scores + 4 * LANES * page
+                        place.store(apply(builder, lambda score: soft_cap(score, cap), place.load(FLOATS)))
                 # Selected rather than multiplied by zero: a reused page may hold NaN.
                 last = builder.let((pages - 1) * LANES)
                 seen = tirx.Ramp(0, 1, LANES) < splat((visible - last).astype("int32"))

@@ -12,8 +12,8 @@ from precast.compiler.kernels.cpu import activations, functions
 from precast.compiler.kernels.cpu.builder import Builder, Pointer, index
 from precast.compiler.kernels.cpu.instructions import InstructionSet
 from precast.compiler.kernels.cpu.linear import BLOCK_TOKENS, Tiles
-from precast.compiler.kernels.cpu.primitives import FLOATS, LANES, constant, first_lanes, fma, vector
-from precast.compiler.kernels.layouts import Plan
+from precast.compiler.kernels.cpu.primitives import FLOATS, LANES, constant, first_lanes, fma, select, vector
+from precast.compiler.kernels.layouts import ExpertTensors, Plan
 from precast.models.ops import Experts, plan_width, slot_width
 
 
@@ -59,7 +59,7 @@ def experts(instructions: InstructionSet, packings: Sequence[Packing], op: Exper
         input_bytes = 4 * op.input_slot
         inputs = builder.tensor("inputs", (tokens, op.input_width), "float32")
     plan = Plan(builder.tensor("plan", (tokens, plan_width(op.chosen)), "int32"), tokens * op.chosen)
-    matrices = [builder.tensor("weights", (op.count * packing.size,), "uint8") for _ in packings]
+    tensors = ExpertTensors(builder, packings, op)
     width = slot_width(packing.rows)
     outputs = builder.tensor("outputs", (tokens, op.chosen * width), "float32")
 
@@ -72,14 +72,33 @@ def experts(instructions: InstructionSet, packings: Sequence[Packing], op: Exper
         def row(at: Expr) -> Pointer:
             return inputs.at(quotient(order.integer(at), op.chosen if op.shared_input else 1) * input_bytes)
 
-        expert = builder.let(plan.run_experts.integer(run) * packing.size)
-        sums = tiles.multiply(len(matrices), lambda at: builder.choose(at, matrices) + expert, number, row, count)
+        expert, matrices = plan.run_experts.integer(run), tensors.weights
+        offset = builder.let(expert * packing.size)
+        sums = tiles.multiply(len(matrices), lambda at: builder.choose(at, matrices) + offset, number, row, count)
+        biases = [
+            _panel_of(each + 4 * packing.rows * expert, packing.rows, number, tiles.panel_rows)
+            for each in tensors.biases
+        ]
         # Rows that pad a matrix are zeros, so the rest of a slot is zeros, or what the epilogue makes of them.
         with builder.loop(count) as at:
             values = [(layer + 4 * tiles.panel_rows * at).load(vector("float32", tiles.panel_rows)) for layer in sums]
+            if biases:
+                values = [builder.let(value + bias) for value, bias in zip(values, biases, strict=True)]
             result = functions.evaluate(builder, op.epilogue.formula, values) if op.epilogue else values[0]
             (outputs + 4 * (order.integer(at) * width + number * tiles.panel_rows)).store(result)
     return builder.finish()
+
+
+def _panel_of(bias: Pointer, rows: int, number: Expr, panel_rows: int) -> Expr:
+    """Load a panel's part of one expert's bias, with zeros where the next expert's begins."""
+    builder, floats = bias.builder, vector("float32", panel_rows)
+    if rows == slot_width(rows):
+        return (bias + 4 * panel_rows * number).load(floats)
+    padded = builder.stack(4 * panel_rows)
+    with builder.loop(panel_rows) as lane:
+        row = builder.let(number * panel_rows + lane)
+        (padded + 4 * lane).store(select(row < rows, (bias + 4 * smaller(row, rows - 1)).load("float32"), 0.0))
+    return padded.load(floats)
 
 
 def mix(width: int, chosen: int) -> PrimFunc:

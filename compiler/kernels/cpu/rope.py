@@ -1,6 +1,6 @@
 """Rotary position embedding. Dimension i of a head turns with dimension i + half, as in transformers."""
 
-from precast.compiler.kernels.builder import Expr, PrimFunc, size
+from precast.compiler.kernels.builder import Expr, PrimFunc, quotient, size, smaller
 from precast.compiler.kernels.cpu.builder import Builder, Pointer
 from precast.compiler.kernels.cpu.functions import cos_and_sin
 from precast.compiler.kernels.cpu.primitives import (
@@ -16,7 +16,7 @@ from precast.compiler.kernels.cpu.primitives import (
 
 
 def write_rotation(
-    builder: Builder, position: Expr, frequencies: Pointer, half: int, rotation: Pointer, magnitude: float = 1.0
+    builder: Builder, position: Expr, frequencies: Pointer, half: int, rotation: Pointer, magnitude: Expr = 1.0
 ) -> None:
     """Write `half` cosines, then `half` sines."""
     for start, count in builder.chunks(half, LANES):
@@ -36,13 +36,18 @@ def rotate_head(builder: Builder, source: Pointer, rotation: Pointer, half: int,
         (destination + 4 * (half + start)).store(fma(second, cosine, multiply(first, sine)))
 
 
-def rotations(head_size: int, magnitude: float = 1.0) -> PrimFunc:
+def rotations(head_size: int, magnitude: float = 1.0, periods: tuple[int, int] | None = None) -> PrimFunc:
     builder, tokens, half = Builder(), size("tokens"), head_size // 2
     positions = builder.tensor("positions", (tokens,), "int32")
     frequencies = builder.tensor("frequencies", (half,), "float32")
+    gains = builder.tensor("gains", (periods[1],), "float32") if periods else None
     outputs = builder.tensor("outputs", (tokens, head_size), "float32")
     with builder.parallel_rows(tokens, 64) as token:
-        write_rotation(builder, positions.integer(token), frequencies, half, outputs + 4 * head_size * token, magnitude)
+        position, gain = positions.integer(token), magnitude
+        if periods and gains is not None:
+            period = smaller(quotient(position, periods[0]), periods[1] - 1)
+            gain = builder.let(multiply((gains + 4 * period).load("float32"), magnitude))
+        write_rotation(builder, position, frequencies, half, outputs + 4 * head_size * token, gain)
     return builder.finish()
 
 

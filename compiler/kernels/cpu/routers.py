@@ -161,6 +161,17 @@ def _keep_groups(experts: _Ranking, count: int, kept: int, group_size: int) -> N
         experts.remove(group * group_size, group_size)
 
 
+def scale_shares(experts: int, chosen: int) -> PrimFunc:
+    builder, tokens = Builder(), size("tokens")
+    choices = builder.tensor("choices", (tokens, chosen), "int32")
+    shares, scales = builder.tensor("shares", (tokens, chosen), "float32"), builder.vector("scales", experts)
+    outputs = builder.tensor("outputs", (tokens, chosen), "float32")
+    with builder.loop(tokens * chosen) as choice:
+        scale = (scales + 4 * choices.integer(choice)).load("float32")
+        (outputs + 4 * choice).store(multiply((shares + 4 * choice).load("float32"), scale))
+    return builder.finish()
+
+
 def choose_all(chosen: int) -> PrimFunc:
     builder, tokens = Builder(), size("tokens")
     builder.tensor("positions", (tokens,), "int32")

@@ -68,10 +68,10 @@ def rms_norm(width: int, epsilon: float, quantized: bool) -> PrimFunc:
     )
 
 
-def head_norm(width: int, head_size: int, epsilon: float) -> PrimFunc:
+def head_norm(width: int, head_size: int, epsilon: float, weighted: bool = True) -> PrimFunc:
     builder, tokens = Builder(), size("tokens")
     inputs = builder.tensor("inputs", (tokens, width), "float32")
-    weights = builder.vector("weights", head_size)
+    weights = builder.vector("weights", head_size) if weighted else None
     outputs = builder.tensor("outputs", (tokens, width), "float32")
     with builder.parallel_rows(tokens) as token, builder.loop(width // head_size) as head:
         offset = builder.let(4 * (token * width + head * head_size))
@@ -102,8 +102,10 @@ def layer_norm(width: int, epsilon: float) -> PrimFunc:
     return _write_rows(builder, tokens, width, False, row)
 
 
-def _normed(source: Pointer, weights: Pointer, width: int, epsilon: float) -> Reader:
+def _normed(source: Pointer, weights: Pointer | None, width: int, epsilon: float) -> Reader:
     unit = _over_root_mean_square(source.builder, _reader(source), width, epsilon)
+    if weights is None:
+        return unit
     return lambda start, count: source.builder.let(multiply(unit(start, count), (weights + 4 * start).load(FLOATS)))
 
 
@@ -154,6 +156,12 @@ def arrange(heads: int, widths: tuple[int, ...], runs: tuple[tuple[int | None, i
                 (destination + 4 * start).store(values)
             destination += 4 * length
     return builder.finish()
+
+
+def take_columns(width: int, count: int) -> PrimFunc:
+    builder, tokens = Builder(), size("tokens")
+    inputs, layer = builder.tensor("inputs", (tokens, width), "float32"), builder.scalar("layer")
+    return _write_rows(builder, tokens, count, False, lambda row: _reader(inputs + 4 * (width * row + count * layer)))
 
 
 def take_rows(width: int) -> PrimFunc:

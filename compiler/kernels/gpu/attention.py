@@ -8,7 +8,8 @@ and decode run the same code. What a position is added to depends on nothing but
     quarter = slot / 4, eight lanes that share the dimensions among them
 
 A quarter keeps the largest score, the sum of weights and the weighted values of its positions, page by page. These
-are merged across the quarters, then the warps in order, and by `merge_splits` across the splits in order.
+are merged across the quarters, then the warps in order, and by `merge_splits` across the splits in order. A sink
+is the first score of the first quarter of all.
 """
 
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from tvm import tirx
 from precast.compiler.formats import round_up
 from precast.compiler.kernels.builder import Expr, PrimFunc, pieces, quotient, remainder, size, smaller
 from precast.compiler.kernels.gpu.builder import Array, Builder, Pointer, Register, Thread
+from precast.compiler.kernels.gpu.functions import apply
 from precast.compiler.kernels.gpu.pages import Pool, Slab
 from precast.compiler.kernels.gpu.primitives import (
     WARP,
@@ -35,6 +37,7 @@ from precast.compiler.kernels.gpu.primitives import (
     wide,
 )
 from precast.compiler.kernels.layouts import KEYS, PAGE_TOKENS, VALUES, PageLayout, SequenceTensors
+from precast.models.ops.formulas import soft_cap
 
 SPLITS = 8
 WARPS = 8
@@ -61,10 +64,18 @@ class _Softmax:
     """Four dimensions of every 32."""
 
 
-def attend_splits(layout: PageLayout, heads: int, scale: float, window: int | None = None) -> PrimFunc:
+def attend_splits(
+    layout: PageLayout,
+    heads: int,
+    scale: float,
+    window: int | None = None,
+    cap: float | None = None,
+    sinks: bool = False,
+) -> PrimFunc:
     builder, tokens = Builder(), size("tokens")
     head_size, group, part = layout.head_size, heads // layout.heads, part_size(layout.head_size)
     queries = builder.tensor("queries", (tokens, heads * head_size), "float32")
+    sink_scores = builder.vector("sinks", heads) if sinks else None
     pool = Pool(builder, layout)
     sequences = SequenceTensors(builder)
     outputs = builder.tensor("parts", (tokens, heads * SPLITS * part), "float32")
@@ -84,7 +95,10 @@ def attend_splits(layout: PageLayout, heads: int, scale: float, window: int | No
                 (destination + 4 * head_size).store(real(LOWEST))
                 (destination + 4 * (head_size + 1)).store(real(0))
         with builder.when(split * WARPS <= last_page):
-            task = _Task(thread, layout, rows, window)
+            task = _Task(thread, layout, rows, window, cap)
+            if sink_scores is not None:
+                with builder.when(equal(split, 0)):
+                    task.start_from(sink_scores + 4 * first_head)
             task.load_queries(queries + 4 * head_size * (token * heads + first_head), scale)
             pages = (sequences.table + 4 * sequence * integer(sequences.table_width)).pin()
             slab = builder.let(sequences.layer * layout.heads + quotient(first_head, group))
@@ -111,8 +125,8 @@ def locate_token(thread: Thread, sequences: SequenceTensors[Pointer], token: Exp
 
 
 class _Task:
-    def __init__(self, thread: Thread, layout: PageLayout, rows: int, window: int | None) -> None:
-        self.thread, self.layout, self.rows, self.window = thread, layout, rows, window
+    def __init__(self, thread: Thread, layout: PageLayout, rows: int, window: int | None, cap: float | None) -> None:
+        self.thread, self.layout, self.rows, self.window, self.cap = thread, layout, rows, window, cap
         self.builder = builder = thread.builder
         self.first_slot, self.phase = builder.let(4 * (thread.lane & 3)), builder.let(thread.lane >> 2)
         self.stride = round_up(layout.head_size, QUARTER_LANES)
@@ -126,6 +140,11 @@ class _Task:
             )
             for _ in range(rows)
         ]
+
+    def start_from(self, sinks: Pointer) -> None:
+        with self.builder.when(tirx.all(equal(self.thread.warp, 0), equal(self.first_slot, 0))):
+            for row, state in enumerate(self.states):
+                state.largest.value, state.total.value = sinks.real(row), real(1)
 
     def load_queries(self, source: Pointer, scale: float) -> None:
         head_size = self.layout.head_size
@@ -142,6 +161,8 @@ class _Task:
                 tirx.all(seen, self.first_slot + slot > last_slot - self.window) for slot, seen in enumerate(visible)
             ]
         scores = self.score(slab)
+        if cap := self.cap:
+            scores = [[apply(self.builder, lambda x: soft_cap(x, cap), score) for score in row] for row in scores]
         weights = [self.weigh(state, row, visible) for state, row in zip(self.states, scores, strict=True)]
         self.add_values(slab, last_slot, weights)
 

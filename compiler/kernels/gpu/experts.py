@@ -11,9 +11,9 @@ from precast.compiler.kernels.builder import Expr, PrimFunc, pieces, quotient, r
 from precast.compiler.kernels.gpu import activations
 from precast.compiler.kernels.gpu.builder import Builder, Pointer
 from precast.compiler.kernels.gpu.linear import TILE_TOKENS, WARPS, BlockShape, Products
-from precast.compiler.kernels.gpu.primitives import equal, fma, integer, real, wide
+from precast.compiler.kernels.gpu.primitives import equal, fma, integer, real, select, wide
 from precast.compiler.kernels.gpu.weights import RUN
-from precast.compiler.kernels.layouts import Plan
+from precast.compiler.kernels.layouts import ExpertTensors, Plan
 from precast.models.ops import Experts, plan_width, slot_width
 
 RUN_CHOICES = 32
@@ -64,7 +64,7 @@ class _Generator(Products):
         self.input_bytes = activations.row_bytes(op.input_width)
         self.inputs = builder.tensor("inputs", (tokens, self.input_bytes), "uint8")
         self.plan = Plan(builder.tensor("plan", (tokens, plan_width(op.chosen)), "int32"), self.tokens * op.chosen)
-        self.weights = [builder.tensor("weights", (op.count * self.packing.size,), "uint8") for _ in packings]
+        self.tensors = ExpertTensors(builder, packings, op)
         self.outputs = builder.tensor("outputs", (tokens, op.chosen * self.width), "float32")
 
     def generate(self) -> PrimFunc:
@@ -88,10 +88,11 @@ class _Generator(Products):
                 (plan.order + 4 * plan.run_starts.integer(thread.x)).pin(),
                 plan.run_lengths.integer(thread.x),
             )
-            expert = builder.let(wide(plan.run_experts.integer(thread.x)) * wide(self.packing.size))
+            expert = plan.run_experts.integer(thread.x)
+            offset = builder.let(wide(expert) * wide(self.packing.size))
             loaders = [
-                self.open(thread, matrix + expert, thread.y * tiles + tile)
-                for matrix in self.weights
+                self.open(thread, matrix + offset, thread.y * tiles + tile)
+                for matrix in self.tensors.weights
                 for tile in range(tiles)
             ]
             # Spare places of a tile repeat the last choice.
@@ -101,7 +102,7 @@ class _Generator(Products):
 
             def write(place: Expr, row: Expr, totals: list[Expr]) -> None:
                 with builder.when(place < count):
-                    self.write(order.integer(place), thread.y * (tiles * TILE_ROWS) + row, totals)
+                    self.write(expert, order.integer(place), thread.y * (tiles * TILE_ROWS) + row, totals)
 
             self.gather(thread, sums, tiles * TILE_ROWS, write)
 
@@ -112,10 +113,13 @@ class _Generator(Products):
         slot = 0 if self.op.shared_input else remainder(choice, self.op.chosen)
         return self.token_row(choice).at(2 * self.op.input_slot * slot)
 
-    def write(self, choice: Expr, row: Expr, totals: list[Expr]) -> None:
+    def write(self, expert: Expr, choice: Expr, row: Expr, totals: list[Expr]) -> None:
         """Rows that pad a matrix are zeros, so the rest of a slot is zeros, or what the epilogue makes of them."""
         scale = (self.token_row(choice) + activations.scale_offset(self.op.input_width)).real()
         values = [self.builder.let(total * scale) for total in totals]
+        rows = self.packing.rows
+        for layer, biases in enumerate(self.tensors.biases):
+            values[layer] += select(row < rows, biases.real(expert * rows + smaller(row, rows - 1)), real(0))
         (self.outputs + 4 * (choice * self.width + row)).store(self.result(values))
 
 

@@ -1,6 +1,6 @@
 """Rotary position embedding. Dimension i of a head turns with dimension i + half, as in transformers."""
 
-from precast.compiler.kernels.builder import Expr, PrimFunc, remainder, size
+from precast.compiler.kernels.builder import Expr, PrimFunc, quotient, remainder, size, smaller
 from precast.compiler.kernels.gpu.activations import Reader
 from precast.compiler.kernels.gpu.builder import Builder
 from precast.compiler.kernels.gpu.functions import cos_and_sin
@@ -14,15 +14,19 @@ def rotated(read: Reader, dimension: Expr, half: int, cosine: Expr, sine: Expr) 
     return select(dimension < 2 * half, fma(own, cosine, select(dimension < half, real(0) - across, across)), own)
 
 
-def rotations(head_size: int, magnitude: float = 1.0) -> PrimFunc:
+def rotations(head_size: int, magnitude: float = 1.0, periods: tuple[int, int] | None = None) -> PrimFunc:
     builder, tokens, half = Builder(), size("tokens"), head_size // 2
     positions = builder.tensor("positions", (tokens,), "int32")
     frequencies = builder.tensor("frequencies", (half,), "float32")
+    gains = builder.tensor("gains", (periods[1],), "float32") if periods else None
     outputs = builder.tensor("outputs", (tokens, head_size), "float32")
     with builder.launch(tokens, warps=2) as thread, thread.share(half) as pair:
-        angle = builder.let(frequencies.real(pair) * real(positions.integer(thread.x)))
+        position, gain = positions.integer(thread.x), real(magnitude)
+        if periods and gains is not None:
+            gain *= gains.real(smaller(quotient(position, periods[0]), periods[1] - 1))
+        angle = builder.let(frequencies.real(pair) * real(position))
         for offset, value in zip((0, half), cos_and_sin(builder, angle), strict=True):
-            (outputs + 4 * (head_size * thread.x + offset + pair)).store(value * real(magnitude))
+            (outputs + 4 * (head_size * thread.x + offset + pair)).store(value * gain)
     return builder.finish()
 
 

@@ -128,6 +128,17 @@ def _drop_groups(thread: Thread, keys: Array, groups: int, members: int, kept: i
     builder.barrier()
 
 
+def scale_shares(experts: int, chosen: int) -> PrimFunc:
+    builder, tokens = Builder(), size("tokens")
+    choices = builder.tensor("choices", (tokens, chosen), "int32")
+    shares, scales = builder.tensor("shares", (tokens, chosen), "float32"), builder.vector("scales", experts)
+    outputs = builder.tensor("outputs", (tokens, chosen), "float32")
+    with builder.launch(tokens, warps=1) as thread, thread.share(chosen) as slot:
+        choice = builder.let(thread.x * chosen + slot)
+        (outputs + 4 * choice).store(shares.real(choice) * scales.real(choices.integer(choice)))
+    return builder.finish()
+
+
 def choose_all(chosen: int) -> PrimFunc:
     builder, tokens = Builder(), size("tokens")
     builder.tensor("positions", (tokens,), "int32")

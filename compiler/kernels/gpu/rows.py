@@ -51,14 +51,14 @@ def rms_norm(width: int, epsilon: float, quantized: bool) -> PrimFunc:
     return _write_rows(builder, tokens, width, quantized, row)
 
 
-def head_norm(width: int, head_size: int, epsilon: float) -> PrimFunc:
+def head_norm(width: int, head_size: int, epsilon: float, weighted: bool = True) -> PrimFunc:
     builder, tokens = Builder(), size("tokens")
     inputs = builder.tensor("inputs", (tokens, width), "float32")
-    weights = builder.vector("weights", head_size)
+    weight = builder.vector("weights", head_size).real if weighted else lambda _: real(1)
     outputs = builder.tensor("outputs", (tokens, width), "float32")
     with builder.launch(tokens, width // head_size, warps=2) as thread:
         start = builder.let(4 * (thread.x * width + thread.y * head_size))
-        read = _normed(thread, (inputs + start).real, weights.real, head_size, epsilon)
+        read = _normed(thread, (inputs + start).real, weight, head_size, epsilon)
         with thread.share(head_size) as dimension:
             (outputs + start + 4 * dimension).store(read(dimension))
     return builder.finish()
@@ -103,6 +103,12 @@ def arrange(widths: Sequence[int], heads: int, runs: Sequence[tuple[int | None, 
                 (destination + 4 * column).store(value)
             destination += 4 * count
     return builder.finish()
+
+
+def take_columns(width: int, count: int) -> PrimFunc:
+    builder, tokens = Builder(), size("tokens")
+    inputs, first = builder.tensor("inputs", (tokens, width), "float32"), count * builder.scalar("layer")
+    return _write_rows(builder, tokens, count, False, lambda thread: (inputs + 4 * (width * thread.x + first)).real)
 
 
 def take_rows(width: int) -> PrimFunc:
