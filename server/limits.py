@@ -11,6 +11,8 @@ QUEUED_BYTES = 2**26
 NESTING = 64
 BRACKETS = 2**19
 """Of a body's `[` and `{`. Decoding holds the GIL, and each array or object costs it time."""
+FIELDS = 2**18
+"""Of all the objects in a body together, for the same reason."""
 CHOICES = 128
 """The largest `n`."""
 ANSWERS = 256
@@ -49,6 +51,13 @@ CONNECTIONS = 8192
 def check_size(what: str, size: int, limit: int, field: str | None = None) -> None:
     if size > limit:
         raise RequestError(f"{what} is {size:,}, past the limit of {limit:,}.", field)
+
+
+def check_fields(body: bytes) -> None:
+    """Count a body's fields without decoding it: each has a quote that is not escaped, and then a colon."""
+    if body.count(b":") > FIELDS:
+        bare = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, b" \t\r\n")
+        check_size("The number of fields in the body", bare.count(b'":'), FIELDS)
 
 
 def check_logprobs(count: int) -> None:

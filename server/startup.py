@@ -1,7 +1,9 @@
 """What a process does before it serves."""
 
 import gc
+import json
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import tokenizers
@@ -16,6 +18,8 @@ def read_template(path: Path) -> str:
         source = webencodings.decode(path.read_bytes(), "utf-8", "strict")[0]
     except UnicodeDecodeError:
         raise SettingsError(f"{path} is not text in UTF-8.") from None
+    if path.suffix.lower() == ".json":
+        source = _template_in(source, path)
     try:
         ChatTemplate(source, {})
     except PrecastError as error:
@@ -23,6 +27,17 @@ def read_template(path: Path) -> str:
     if "messages" not in source:
         raise SettingsError(f"{path} is not a chat template: it never reads `messages`.")
     return source
+
+
+def _template_in(document: str, path: Path) -> str:
+    """Read chat_template.json, or tokenizer_config.json, which may hold several templates by name."""
+    with suppress(KeyError, RecursionError, TypeError, ValueError):
+        template = json.loads(document)["chat_template"]
+        if isinstance(template, list):
+            template = {each["name"]: each["template"] for each in template}["default"]
+        if isinstance(template, str):
+            return template
+    raise SettingsError(f"{path} has no chat_template. Give a Jinja file, or JSON with the template under that key.")
 
 
 def prepare_process() -> None:

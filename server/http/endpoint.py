@@ -141,6 +141,7 @@ class Endpoint:
         await self._write(reply.closing() if reply.stream else encode(reply.whole()), last=True)
 
     def _prepare(self, body: bytes) -> Reply | Deferred | Document:
+        limits.check_fields(body)
         reply = self._translate(body, self._service.model)
         if isinstance(reply, Reply):
             for answer in reply.answers:

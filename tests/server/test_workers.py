@@ -19,7 +19,7 @@ def slow(monkeypatch):
     """The chat `SLOW` loops in Python until it is stopped, or if `blocks` waits as native code does."""
 
     class Slow:
-        running, blocks, release = set(), False, threading.Event()  # noqa: RUF012
+        running, blocks, release = set(), False, threading.Event()
 
     def job(self, chat, *arguments, job=Prompter.job, **options):
         if chat.messages[0].text == "slow":

@@ -11,6 +11,7 @@ from precast.server import limits
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 HELLO = [{"role": "user", "content": "Hello"}]
 FULL = limits.BODY_BYTES - 1024
+FIELDS = limits.FIELDS - 16
 PROSE = "The quick brown fox jumps over the lazy dog, and then it goes back home. "
 
 
@@ -37,7 +38,7 @@ def names(count):
 
 
 def schema(count, required=True, **each):
-    properties = {name: each for name in names(count)}
+    properties = dict.fromkeys(names(count), each)
     return {"type": "object", "properties": properties, "required": list(properties) if required else []}
 
 
@@ -64,10 +65,10 @@ def cases(vocabulary):
     rules = "root ::= r0\n" + "".join(f'r{at} ::= "a" | "b" r{at + 1}\n' for at in range(4900)) + 'r4900 ::= "c"'
     return {
         "body-numbers": completion(lambda: {"extra": [0.5] * (FULL // 4)}),
-        "body-objects": completion(lambda: {"extra": [{"a": "bc"}] * (limits.BRACKETS - 8)}),
-        "body-keys": completion(lambda: dict.fromkeys(["_" + name for name in names(FULL // 10)], 0)),
+        "body-objects": completion(lambda: {"extra": [{"a": ["bc"]}] * FIELDS}),
+        "body-keys": completion(lambda: dict.fromkeys(["_" + name for name in names(FIELDS)], 0)),
         "body-past": completion(lambda: {"extra": "a" * limits.BODY_BYTES}, (413,)),
-        "body-crowd": completion(lambda: {"extra": [{"a": "bc"}] * (limits.BRACKETS - 8)}, (200, 429), 16),
+        "body-crowd": completion(lambda: {"extra": [{"a": ["bc"]}] * FIELDS}, (200, 429), 16),
         "prompt-digits": completion(lambda: {"prompt": repeated("1")}, refused),
         "prompt-one-word": completion(lambda: {"prompt": repeated("ab")}, refused),
         "prompt-rare": chat(lambda: said(repeated("ǅ")), refused),
@@ -76,8 +77,8 @@ def cases(vocabulary):
         "prompt-ids": completion(lambda: {"prompt": [299] * (FULL // 4)}, refused),
         "prompt-float-ids": completion(lambda: {"prompt": [299.0] * (FULL // 6)}, refused),
         "prompts": completion(lambda: {"prompt": names(limits.ANSWERS), "max_tokens": 30, **long}),
-        "messages": chat(lambda: turns(FULL // 34), refused),
-        "message-parts": chat(lambda: said([{"text": "a"}] * (limits.BRACKETS - 8)), refused),
+        "messages": chat(lambda: turns(FIELDS // 2), refused),
+        "message-parts": chat(lambda: said([{"text": "a"}] * FIELDS), refused),
         "tokenize-prose": Case("/tokenize", lambda: {"content": repeated(PROSE), "with_pieces": True}),
         "tokenize-digits": Case("/tokenize", lambda: {"content": repeated("1"), "with_pieces": True}, refused),
         "detokenize": Case("/detokenize", lambda: {"tokens": [299] * (FULL // 4)}),
@@ -94,7 +95,7 @@ def cases(vocabulary):
                 "input": "a",
                 "max_output_tokens": 2,
                 "stream": True,
-                "metadata": dict.fromkeys(names(FULL // 12)),
+                "metadata": dict.fromkeys(names(FIELDS)),
             },
         ),
         "tools": chat(lambda: {"tools": tools(limits.TOOLS, {}), "tool_choice": "required"}, either),

@@ -19,7 +19,7 @@ def growing(start, step):
 ENDLESS = {
     "loops": repeating(repeating(repeating(""))),
     "filtered loop": repeating("{% for j in range(100000) if false %}{% endfor %}"),
-    "recursion": "{% macro f(n) %}{% if n %}{% set a = f(n - 1) %}{% set b = f(n - 1) %}{% endif %}{% endmacro %}{{ f(40) }}",
+    "recursion": "{% macro f(n) %}{% if n and (f(n - 1) or f(n - 1)) %}{% endif %}{% endmacro %}{{ f(40) }}",
 }
 HUGE = {
     "text": repeating("x" * 900),
@@ -73,6 +73,7 @@ def test_metering_changes_no_result():
     source = (
         "{% for a, b in [(1, 2), (messages | length, 4)] %}{{ loop.length }}{{ loop.last }}{{ a * b }}{% endfor %}"
         "{% filter upper | center(5) %}x{% endfilter %}{% set s | trim %} y {% endset %}{{ '%s-%s' % (s, 2 ** 3) }}"
-        "{% for n in [[[]], []] recursive %}({{ loop(n) }}){% endfor %}{{ ['a', 'b'] | map('replace', 'a', 'c') | join }}"
+        "{% for n in [[[]], []] recursive %}({{ loop(n) }}){% endfor %}"
+        "{{ ['a', 'b'] | map('replace', 'a', 'c') | join }}"
     )
     assert ChatTemplate(source, {}).render(say("a")) == "2False22True4  X  y-8(())()cb"
