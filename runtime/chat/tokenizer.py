@@ -16,6 +16,7 @@ from precast.runtime.errors import BundleError, RequestError
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _LARGE_TEXT_BYTES = 2**20
 """A compiled tokenizer never frees its scratch memory, which can be 45 times a text. A larger one gets a copy."""
+_SLICE = 2**16
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -77,18 +78,6 @@ class _Spelling:
         return piece.encode()
 
 
-def _encode(compiled: tokenizers.CompiledTokenizer, text: str, **options: Any) -> list[int]:
-    if len(text) * (1 if text.isascii() else 3) > _LARGE_TEXT_BYTES:
-        compiled = pickle.loads(pickle.dumps(compiled))
-    try:
-        encoding = compiled.encode(text, **options)
-    except TypeError:
-        raise RequestError("The text is not valid Unicode. Save it as UTF-8.") from None
-    # So that a copy is freed before the list is made.
-    del compiled
-    return encoding.ids
-
-
 class Tokenizer:
     """A model's tokenizer.json. It may be shared between threads, and releases the GIL while it encodes."""
 
@@ -114,10 +103,12 @@ class Tokenizer:
         """Tokens that are markup rather than text."""
         self.strips_space: bool = self._spelling.strips_space
         """Whether a space before a text's first word is the tokenizer's own, as in SentencePiece."""
+        self.check_count: Callable[[int], None] | None = None
+        """If set, it is told about how many tokens a large text has, and may refuse it before the memory is taken."""
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Return the ids of a text. One that spells out its own BOS does not get a second."""
-        ids = _encode(self._compiled, text, add_special_tokens=add_special_tokens)
+        ids = self._encode(self._compiled, text, add_special_tokens=add_special_tokens)
         if add_special_tokens and len(ids) > 1 and ids[0] == ids[1] and ids[0] in self.special:
             opens_every_text = self._compiled.encode("").ids[:1] == ids[:1]
             return ids[opens_every_text:]
@@ -147,6 +138,21 @@ class Tokenizer:
         """Return the ids of those of some strings that name special tokens."""
         return {token for name in names if (token := self.special_token(name)) is not None}
 
+    def _encode(self, compiled: tokenizers.CompiledTokenizer, text: str, **options: Any) -> list[int]:
+        try:
+            if len(text) * (1 if text.isascii() else 3) > _LARGE_TEXT_BYTES:
+                if self.check_count:
+                    slices = (text[at : at + _SLICE] for at in range(0, len(text), _SLICE))
+                    # Less one for each cut, which may have divided a token.
+                    self.check_count(sum(len(compiled.encode(each, **options)) - 1 for each in slices))
+                compiled = pickle.loads(pickle.dumps(compiled))
+            encoding = compiled.encode(text, **options)
+        except TypeError:
+            raise RequestError("The text is not valid Unicode. Save it as UTF-8.") from None
+        # So that a copy is freed before the list is made.
+        del compiled
+        return encoding.ids
+
     def _spell(self, token: int) -> bytes:
         piece = self._compiled.id_to_token(token) or ""
         return piece.encode() if token in self.special else self._spelling.read(piece, token in self._added)
@@ -162,7 +168,7 @@ class PartsEncoder:
     def __init__(self, tokenizer: Tokenizer, control: Iterable[int]) -> None:
         self._tokenizer = tokenizer
         secret = secrets.token_hex(12)
-        self._names = {token: f"\U000f0000{secret}{token}\U000f0000" for token in control}
+        self._names = {token: f"\x01{secret}{token}\x01" for token in control}
         self.forged = self._names.keys() - tokenizer.encode("\U0010fffd", add_special_tokens=False)
         """The tokens that no text may give. The one that stands for an unknown character is not among them."""
         self._lock = threading.Lock()
@@ -173,7 +179,7 @@ class PartsEncoder:
             compiled, originals = self._copy = self._copy or self._make_copy()
         text = "".join(part if isinstance(part, str) else self._names[part] for part in parts)
         ids: list[int] = []
-        for token in _encode(compiled, text, add_special_tokens=False, encode_special_tokens=True):
+        for token in self._tokenizer._encode(compiled, text, add_special_tokens=False, encode_special_tokens=True):
             # A vocabulary may hold a control token as one of its ordinary pieces too, as Unigram's do.
             ids += self._by_character(token) if token in self.forged else [originals.get(token, token)]
         return ids
