@@ -3,12 +3,13 @@
 import functools
 from collections.abc import Callable
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 import click
 
 from precast.cli.options import resolve_model
-from precast.runtime.settings import EngineSettings
+from precast.runtime.settings import PROMPT_CACHE_GB, EngineSettings
 
 _OPTIONS = (
     click.option("--threads", type=int, metavar="N", help="Threads for the kernels.  [default: every usable core]"),
@@ -36,6 +37,18 @@ _OPTIONS = (
         default=0,
         metavar="N",
         help="Reuse a cached run of N or more tokens that has moved. This is approximate: answers may change.",
+    ),
+    click.option(
+        "--prompt-cache",
+        type=click.Path(file_okay=False, path_type=Path),
+        metavar="DIR",
+        help="Keep the cache in this folder too, so that prompts outlive eviction and restarts.",
+    ),
+    click.option(
+        "--prompt-cache-gb",
+        type=float,
+        metavar="N",
+        help=f"Most gigabytes in that folder.  [default: {PROMPT_CACHE_GB}]",
     ),
     click.option(
         "--speculation/--no-speculation",

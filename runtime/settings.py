@@ -6,6 +6,7 @@ from pathlib import Path
 from precast.runtime.errors import SettingsError
 
 MAX_THREADS = 1024
+PROMPT_CACHE_GB = 10
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -17,6 +18,9 @@ class EngineSettings:
     kv_cache_tokens: int | None = None
     max_batch_tokens: int | None = None
     cache_reuse: int = 0
+    prompt_cache: Path | None = None
+    """A folder in which cached pages outlive eviction and restarts."""
+    prompt_cache_gb: float | None = None
     speculation: bool = True
     draft: Path | None = None
     """The bundle of a small model with the same tokenizer."""
@@ -34,5 +38,10 @@ class EngineSettings:
                 )
         if self.threads is not None and self.threads > MAX_THREADS:
             raise SettingsError(f"--threads can be at most {MAX_THREADS}, not {self.threads}.")
+        if (size := self.prompt_cache_gb) is not None:
+            if not (isinstance(size, int | float) and 0 < size < 1e9):
+                raise SettingsError(f"--prompt-cache-gb must be a number of gigabytes above 0, not {size!r}.")
+            if self.prompt_cache is None:
+                raise SettingsError("--prompt-cache-gb has no use without --prompt-cache. Give that a folder.")
         if self.draft is not None and not self.speculation:
             raise SettingsError("--draft has no use with --no-speculation. Leave out one of them.")

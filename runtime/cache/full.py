@@ -1,6 +1,7 @@
 """The pages of layers that see every earlier position, whether they hold keys and values or latents."""
 
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,6 +17,9 @@ class FullManager(Manager):
     """The page table of each running sequence."""
     inputs = ("slots", "page_table")
 
+    def needed(self, hits: int) -> range:
+        return range(self._first_page(hits * self.page_tokens), hits)
+
     def expect(self, sequence: Sequence, match: Match) -> bool:
         index = match.known
         return index < match.reach and any(
@@ -26,15 +30,22 @@ class FullManager(Manager):
 
     def cost(self, sequence: Sequence, match: Match) -> int:
         fresh = -(-self._horizon(sequence, match.hits * self.page_tokens) // self.page_tokens) - match.hits
+        cached = self._cached(sequence, match.hits)
         # A page to spare for each running sequence keeps the newcomer from being preempted at once.
-        return fresh + self.pool.count_idle(self._cached(sequence, match.hits)) + len(self.tables)
+        return fresh + cached.count(0) + self.pool.count_idle(cached) + len(self.tables)
 
     def start(self, sequence: Sequence, match: Match) -> None:
         cached = self._cached(sequence, match.hits)
-        for page in cached:
+        for page in filter(None, cached):
             self.pool.hold(page)
-        self.tables[sequence] = array("i", [0] * (match.hits - len(cached)) + cached)
+        pages = [page or self.pool.allocate() for page in cached]
+        self.tables[sequence] = array("i", [0] * (match.hits - len(pages)) + pages)
         self.grow(sequence)
+
+    def restore(self, sequence: Sequence, index: int, fill: Callable[[int], None]) -> None:
+        table = self.tables[sequence]
+        fill(table[index])
+        table[index] = self.pool.publish(table[index], sequence.hashes[index])
 
     def grow(self, sequence: Sequence) -> bool:
         end = self._horizon(sequence, sequence.computed)
@@ -92,5 +103,5 @@ class FullManager(Manager):
         return len(sequence.tokens)
 
     def _cached(self, sequence: Sequence, hits: int) -> list[int]:
-        hashes = sequence.hashes[self._first_page(hits * self.page_tokens) : hits]
-        return [page for page_hash in hashes if (page := self.pool.find(page_hash))]
+        """Return the needed pages, with 0 for each that the pool lacks."""
+        return [self.pool.find(sequence.hashes[index]) or 0 for index in self.needed(hits)]

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 
 from precast.runtime.bundle.manifest import CacheGroup
+from precast.runtime.cache.disk import DiskCache
 from precast.runtime.cache.full import FullManager
 from precast.runtime.cache.hashes import extend_hashes
 from precast.runtime.cache.manager import Manager, Match
@@ -46,6 +47,13 @@ class Cache:
         for manager in managers:
             manager.prefixes = self.pool
         self._moved_runs = MovedRuns(self.pool, self.page_tokens, shortest_moved_run) if shortest_moved_run else None
+        self.disk: DiskCache | None = None
+        """Set once the pools exist."""
+
+    @property
+    def busy(self) -> bool:
+        """Whether `transfer` has work left, even with no sequence."""
+        return self.disk is not None and self.disk.busy
 
     def manager_of(self, group: CacheGroup) -> Manager:
         return next(each for each in self.managers if (type(each), each.window) == (KINDS[group.kind], group.window))
@@ -56,18 +64,36 @@ class Cache:
         # Logits are not cached, so the positions that need them are computed.
         unscored = sequence.unscored
         reach = (unscored.start if unscored else len(sequence.tokens) - 1) // self.page_tokens
-        known = 0
-        while known < reach and self.pool.find(sequence.hashes[known]):
-            known += 1
-        resumable = [manager.resumable(sequence.hashes[:known]) for manager in self.managers]
-        hits = known
-        while not all(answers[hits] for answers in resumable):
-            hits -= 1
+        stored = self.disk.stored(sequence) if self.disk else {}
+
+        def first_missing(manager: Manager, end: int) -> int:
+            find, on_disk, hashes = manager.pool.find, stored.get(manager, ()), sequence.hashes
+            return next((at for at in manager.needed(end) if not (find(hashes[at]) or hashes[at] in on_disk)), end)
+
+        hits = known = first_missing(self.managers[0], reach)
+        agreed = None
+        while agreed != hits:
+            agreed = hits
+            for manager in self.managers[1:]:
+                # A shorter hit that still covers the missing page would need it too.
+                while (end := first_missing(manager, hits)) < hits:
+                    hits = end
         return Match(hits, known, reach)
+
+    def expect(self, sequence: Sequence, match: Match) -> bool:
+        """Tell whether more of a waiting sequence's start may soon be cached, so that it had better wait."""
+        # The last kind resumes at the fewest positions, so it sets how far a hit will reach.
+        return self.managers[-1].expect(sequence, match) or bool(self.disk and self.disk.expect(sequence, match))
+
+    def has_room(self, sequence: Sequence, match: Match) -> bool:
+        return all(manager.cost(sequence, match) <= manager.pool.available for manager in self.managers)
 
     def start(self, sequence: Sequence, match: Match) -> list[Move]:
         """Resume a sequence after its hits, and return the copies that fill its `moved` positions."""
         sequence.running, sequence.computed = True, match.hits * self.page_tokens
+        if self.disk:
+            needed = ((manager, index) for manager in self.managers for index in manager.needed(match.hits))
+            self.disk.start(sequence, [(each, at) for each, at in needed if not each.pool.find(sequence.hashes[at])])
         for manager in self.managers:
             manager.start(sequence, match)
         if not self._moved_runs or sequence.unscored:
@@ -91,18 +117,34 @@ class Cache:
             extend_hashes(sequence.hashes, sequence.request, sequence.tokens, self.page_tokens, computed)
         for manager in self.managers:
             manager.advance(chunk, before)
+        if self.disk and computed // self.page_tokens > before // self.page_tokens:
+            self.disk.advance(sequence, before)
 
     def finish(self, sequence: Sequence, *, suspect: bool) -> None:
         """Release a sequence for good. What is `suspect` is offered to no other."""
         if suspect:
             for manager in self.managers:
                 manager.forget(sequence)
+            if self.disk:
+                self.disk.forget(sequence)
         elif self._moved_runs:
             self._moved_runs.remember(sequence)
         self.release(sequence)
 
     def release(self, sequence: Sequence) -> None:
-        for manager in self.managers:
+        """Take back all that a sequence has, whether it runs or waits."""
+        if self.disk:
+            self.disk.release(sequence)
+        for manager in self.managers if sequence.running else ():
             manager.release(sequence)
         del sequence.hashes[:], sequence.moved[:]
-        sequence.running, sequence.computed = False, 0
+        sequence.running, sequence.computed, sequence.exact = False, 0, sequence.limit
+
+    def transfer(self, *, wait: bool) -> list[Sequence]:
+        """Between steps, move pages to and from the disk. Return the sequences that must start again."""
+        return self.disk.transfer(wait=wait) if self.disk else []
+
+    def close(self) -> None:
+        """Save what is left to save."""
+        if self.disk:
+            self.disk.close()

@@ -3,6 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar, NamedTuple, Self
@@ -78,9 +79,9 @@ class Manager(ABC):
     def pool(self) -> PagePool:
         return PagePool(self.pages)
 
-    def resumable(self, hashes: list[bytes]) -> list[bool]:
-        """Tell, for each count of known pages from 0 on, whether a sequence can go on after them."""
-        return [True] * (len(hashes) + 1)
+    @abstractmethod
+    def needed(self, hits: int) -> range:
+        """Return which of a sequence's pages it must find here, to go on after so many. They are the last ones."""
 
     @abstractmethod
     def expect(self, sequence: Sequence, match: Match) -> bool:
@@ -92,7 +93,11 @@ class Manager(ABC):
 
     @abstractmethod
     def start(self, sequence: Sequence, match: Match) -> None:
-        """Hold what a sequence resumes from, and what it needs to run."""
+        """Hold what a sequence resumes from, and what it needs to run. What the pool lacks comes by `restore`."""
+
+    @abstractmethod
+    def restore(self, sequence: Sequence, index: int, fill: Callable[[int], None]) -> None:
+        """Have `fill` write a needed page that a sequence started without, given its number, and let others find it."""
 
     def grow(self, sequence: Sequence) -> bool:
         """Take the pages that keep a sequence going, and tell whether there were enough."""

@@ -7,7 +7,7 @@ reads it and writes another. Checkpoints give way to sequences, so no sequence e
 
 import bisect
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Self
@@ -94,6 +94,10 @@ class _Trail:
         if position - (self.cuts[index - 1] if index else self.position) >= LEAST_SAVING:
             self.cuts.insert(index, position)
 
+    def drop_cuts(self, position: int) -> None:
+        """Drop those that a checkpoint at a position makes needless."""
+        self.cuts = [cut for cut in self.cuts if cut - position >= LEAST_SAVING]
+
 
 @dataclass(eq=False, kw_only=True)
 class RecurrentManager(Manager):
@@ -133,8 +137,8 @@ class RecurrentManager(Manager):
             f"at most {sequences} running and {self.checkpoints} kept as checkpoints"
         ]
 
-    def resumable(self, hashes: list[bytes]) -> list[bool]:
-        return [True, *(self.pool.find(page_hash) is not None for page_hash in hashes)]
+    def needed(self, hits: int) -> range:
+        return range(max(hits - 1, 0), hits)
 
     def expect(self, sequence: Sequence, match: Match) -> bool:
         """Have a running sequence leave a checkpoint where the waiting one parts from it."""
@@ -163,6 +167,13 @@ class RecurrentManager(Manager):
         trail.add_cut(self._round_down(len(sequence.request.prompt) - REWRITTEN_TOKENS))
         # Where it parts from a text that the cache has seen.
         trail.add_cut(match.known * self.page_tokens)
+
+    def restore(self, sequence: Sequence, index: int, fill: Callable[[int], None]) -> None:
+        trail = self.trails[sequence]
+        fill(trail.state_out)
+        trail.state_in = trail.state_out
+        trail.drop_cuts(sequence.computed)
+        self._keep(sequence, LIKELY)
 
     def barrier(self, sequence: Sequence) -> int:
         cuts = self.trails[sequence].cuts
@@ -274,7 +285,7 @@ class RecurrentManager(Manager):
             made = _Checkpoint(page_hash, position, slot, trail.last, likelihood, self._clock)
             trail.last = self._checkpoints[slot] = made
             trail.state_out = self.pool.allocate()
-        trail.cuts = [cut for cut in trail.cuts if cut - position >= LEAST_SAVING]
+        trail.drop_cuts(position)
         return made
 
     def _evict(self, spare: _Checkpoint | None = None) -> bool:

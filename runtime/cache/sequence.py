@@ -18,14 +18,21 @@ class Sequence:
         """False where it only reads its prompt."""
         self.scores: list[Logprob] | None = [] if request.score_prompt else None
         """The logprobs of the prompt so far, until they are reported."""
-        self.arrival = 0
+        self.call: object = object() if request.call is None else request.call
+        """Equal for the sequences that have one share of the engine between them."""
+        self.started = 0
+        """Its number in the order of first admission, from 1."""
         self.cached_tokens: int | None = None
         """Set when it first runs."""
 
         self.running = False
         """Whether it has a place in the cache."""
+        self.restoring = False
+        """Whether some of the pages that it resumes from are still on their way from the disk."""
         self.computed = 0
         """Positions below this are in the cache."""
+        self.exact = self.limit
+        """Positions below this do not depend on moved text."""
         self.hashes: list[bytes] = []
         """Those of its full pages."""
         self.moved: list[range] = []

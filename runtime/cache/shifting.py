@@ -59,7 +59,8 @@ class MovedRuns:
             moves.append(Move(sequence, sources, destinations, distance))
         if moves:
             # From the first run on, its pages are approximate, and no look-up by tokens may find them.
-            sequence.hashes[sequence.moved[0].start // size :] = [approximate_hash(next(self._serial))]
+            sequence.exact = sequence.moved[0].start
+            sequence.hashes[sequence.exact // size :] = [approximate_hash(next(self._serial))]
         return moves
 
     def _find(self, sequence: Sequence) -> Iterator[tuple[range, _Source, int]]:

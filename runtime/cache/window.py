@@ -28,14 +28,6 @@ class WindowManager(FullManager):
     def describe(self, sequences: int) -> list[str]:
         return [f"Window   {self.pages * self.page_tokens:,} tokens for the layers that see the last {self.window:,}"]
 
-    def resumable(self, hashes: list[bytes]) -> list[bool]:
-        answers, run_start = [True], 0
-        for count, page_hash in enumerate(hashes, start=1):
-            if self.pool.find(page_hash) is None:
-                run_start = count
-            answers.append(run_start <= self._first_page(count * self.page_tokens))
-        return answers
-
     def advance(self, chunk: Chunk, before: int) -> None:
         super().advance(chunk, before)
         table = self.tables[chunk.sequence]

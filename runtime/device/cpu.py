@@ -9,7 +9,7 @@ import tvm_ffi
 from numpy.typing import NDArray
 
 from precast.runtime.bundle.bundle import Bundle
-from precast.runtime.device.arrays import Floats, Ints
+from precast.runtime.device.arrays import Bytes, Floats, Ints
 from precast.runtime.device.library import NativeLibrary, as_tensor
 from precast.runtime.errors import BundleError
 from precast.runtime.host.resources import on_huge_pages
@@ -62,3 +62,9 @@ class CpuProgram:
 
     def edit_pool(self, function: str, group: int, first: Ints, second: Ints) -> None:
         self._library.function(f"{function}{group}")(self._pools[f"pool{group}"], first, second)
+
+    def read_page(self, group: int, page: int) -> Bytes:
+        return np.array(self.pools[group][page])
+
+    def write_page(self, group: int, page: int, data: Bytes) -> None:
+        self.pools[group][page] = data

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Protocol
 
 from precast.runtime.bundle.bundle import Bundle
-from precast.runtime.device.arrays import Floats, Ints
+from precast.runtime.device.arrays import Bytes, Floats, Ints
 from precast.runtime.errors import SettingsError
 
 if TYPE_CHECKING:
@@ -46,6 +46,11 @@ class Program(Protocol):
         `copy_pages(sources, destinations)` copies positions from slots to slots, of which none may be among both.
         `rotate_keys(slots, [distance])` makes keys as they would be that many positions later.
         """
+
+    def read_page(self, group: int, page: int) -> Bytes:
+        """Return a copy of a page of a group's pool, which the caller may keep."""
+
+    def write_page(self, group: int, page: int, data: Bytes) -> None: ...
 
 
 def open_gpu(bundle: Bundle, device: int | None) -> "Device | None":

@@ -30,7 +30,7 @@ Input = str | Sequence[int]
 REPLAY_COSINE = 0.995
 """The least that another processor's C library explains, in a quantized model whose graph calls on it."""
 
-_DECODER_FLAGS = ("kv_cache_tokens", "max_batch_tokens", "cache_reuse", "draft", "device")
+_DECODER_FLAGS = ("kv_cache_tokens", "max_batch_tokens", "cache_reuse", "prompt_cache", "draft", "device")
 
 
 def is_one_input(given: Input | Sequence[Any]) -> bool:

@@ -163,6 +163,7 @@ class Engine:
         with self._lock:
             self._stopped = reason
         self._deliver([(sequence, GenerationError(reason)) for sequence in self._readers.copy()])
+        self.core.scheduler.cache.close()
 
     def _obey(self) -> bool:
         """Take in arrivals and cancellations, sleeping while there is no work. Return False to stop."""

@@ -3,7 +3,11 @@
 from dataclasses import dataclass
 
 from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.bundle.manifest import encode
+from precast.runtime.cache.disk import DiskCache, Part
+from precast.runtime.cache.folder import PageFolder
 from precast.runtime.cache.groups import KINDS, Cache
+from precast.runtime.cache.manager import Manager
 from precast.runtime.cache.sizing import Capacity, fit
 from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.device.program import open_gpu
@@ -15,7 +19,7 @@ from precast.runtime.engine.speculation import Drafter, DraftModel, PromptLookup
 from precast.runtime.engine.step import EngineCore
 from precast.runtime.errors import SettingsError
 from precast.runtime.host.resources import available_memory, format_bytes, usable_cores
-from precast.runtime.settings import EngineSettings
+from precast.runtime.settings import PROMPT_CACHE_GB, EngineSettings
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +64,13 @@ def load(bundle: Bundle, settings: EngineSettings, tokenizer: Tokenizer, memory:
         if gpu:
             self_test.verify(each, executors[-1])
 
+    if settings.prompt_cache is not None:
+        # A manifest has the hashes of the weights and libraries. All CPUs give the same bits, but not all GPUs.
+        identity = b"".join(encode(each.manifest) for each in bundles) + (gpu.identity if gpu else "").encode()
+        limit = int(1e9 * (settings.prompt_cache_gb or PROMPT_CACHE_GB))
+        attach_disk(executors, PageFolder(settings.prompt_cache.expanduser(), limit, identity))
+        notes.append(f"Disk     up to {format_bytes(limit)} of cached prompts in {settings.prompt_cache}")
+
     drafter: Drafter | None = None
     speculation = "off"
     if draft in bundles:
@@ -74,6 +85,7 @@ def load(bundle: Bundle, settings: EngineSettings, tokenizer: Tokenizer, memory:
         drafter=drafter,
         vocabulary=vocabulary,
         stop_tokens=manifest.text.stop_tokens,
+        suppress_tokens=manifest.text.suppress_tokens,
         token_bytes=tokenizer.token_bytes,
     )
 
@@ -89,6 +101,16 @@ def load(bundle: Bundle, settings: EngineSettings, tokenizer: Tokenizer, memory:
         *(line for manager in capacity.managers for line in manager.describe(capacity.step_sequences)),
     ]
     return Loaded(core, capacity, description + notes)
+
+
+def attach_disk(executors: list[Executor], folder: PageFolder) -> None:
+    """Have the cache that some executors share keep its pages in a folder too."""
+    cache = executors[0].cache
+    parts: dict[Manager, list[Part]] = {manager: [] for manager in cache.managers}
+    for executor in executors:
+        for index, group in enumerate(executor.groups):
+            parts[cache.manager_of(group)].append(Part(executor.program, index, group.page_bytes))
+    cache.disk = DiskCache(folder, parts)
 
 
 def _cannot_rewind(bundle: Bundle) -> str | None:

@@ -46,7 +46,7 @@ def _worthwhile(accuracy: float, price: float, most: int) -> int:
 def _room(batch: Batch, step_tokens: int) -> int:
     """Return the most draft tokens for each chunk."""
     spare = min(SPECULATIVE_STEP_TOKENS, step_tokens) - sum(chunk.stop - chunk.start for chunk in batch.chunks)
-    return max(0, spare) // len(batch.chunks)
+    return max(0, spare) // max(1, len(batch.chunks))
 
 
 class _History(_Record):

@@ -56,7 +56,7 @@ class EngineCore:
 
     @property
     def busy(self) -> bool:
-        return bool(self._samplers)
+        return bool(self._samplers) or self.scheduler.cache.busy
 
     def add(self, sequence: Sequence, guide: Guide | None = None) -> None:
         self._samplers[sequence] = Sampler(
@@ -79,6 +79,8 @@ class EngineCore:
         self._sample(self._execute(batch))
         results = self._commit(batch)
         self.scheduler.pacer.record(batch, time.perf_counter() - started)
+        for sequence in self.scheduler.cache.transfer(wait=not batch.chunks):
+            self.scheduler.restart(sequence)
         return results
 
     def _draft(self, batch: Batch) -> None:

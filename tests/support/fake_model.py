@@ -136,6 +136,12 @@ class FakeProgram:
         assert values.dtype == np.float32 and (values <= 0).all()
         return np.where(values < -87, np.float32(0), np.exp(np.maximum(values, np.float32(-87))))
 
+    def read_page(self, group, page):
+        return self.pools[group][page].copy()
+
+    def write_page(self, group, page, data):
+        self.pools[group][page] = data
+
     def edit_pool(self, function, group, first, second):
         if function == "copy_pages":
             self.slots(group)[second] = self.slots(group)[first]

@@ -62,6 +62,11 @@ class Device:
         if not self._attribute(_EXISTS):
             raise SettingsError(f"There is no {self.kind} device {index}. Leave out --device, or choose another.")
 
+    @property
+    def identity(self) -> str:
+        """What a bundle's bits may depend on. Each Mac compiles Metal source itself, and its GPU has no name here."""
+        return self.name if self.kind == "cuda" else f"{platform.node()} {platform.mac_ver()[0]}"
+
     def free_memory(self) -> int:
         if self.kind == "metal":
             # The GPU shares the machine's memory, up to a limit that macOS recommends.

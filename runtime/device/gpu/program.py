@@ -9,7 +9,7 @@ import numpy as np
 import tvm_ffi
 
 from precast.runtime.bundle.bundle import Bundle
-from precast.runtime.device.arrays import Floats, Ints
+from precast.runtime.device.arrays import Bytes, Floats, Ints
 from precast.runtime.device.gpu.cuda import Graph
 from precast.runtime.device.gpu.device import Device, DeviceArray
 from precast.runtime.device.gpu.logits import DeviceLogits
@@ -106,6 +106,14 @@ class GpuProgram:
 
     def edit_pool(self, function: str, group: int, first: Ints, second: Ints) -> None:
         self._edits[f"{function}{group}"](self.pools[group].tensor, self._operands[0](first), self._operands[1](second))
+
+    def read_page(self, group: int, page: int) -> Bytes:
+        return self.pools[group][page : page + 1].read().ravel()
+
+    def write_page(self, group: int, page: int, data: Bytes) -> None:
+        self.pools[group][page : page + 1].write(data[None])
+        # Metal stages each copy in a buffer of its own until the next wait.
+        self.device.wait()
 
     @contextmanager
     def profile(self) -> Iterator[dict[str, float]]:
