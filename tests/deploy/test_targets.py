@@ -6,12 +6,14 @@ import sys
 
 import pytest
 
+from precast.compiler import compile
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.bundle.files import Contents
 from precast.runtime.errors import BundleError
 from precast.runtime.host import processor
 from support import answers
 from support.commands import PRECAST, ROOT, output_of, refusal, require, require_program
+from support.gguf_files import llama, write_gguf
 
 pytestmark = pytest.mark.skipif(
     (processor.system(), processor.architecture()) != ("linux", "x86_64"), reason="emulates from x86-64 Linux"
@@ -115,3 +117,11 @@ def test_arm_libraries_hold_their_instructions_and_no_later_ones(cross_bundle, t
             used[variant] = set(re.findall(r"\b(sdot|smmla)\b", listing))
         assert (used["neon"], used["dotprod"]) == (set(), {"sdot"})
         assert "smmla" in used["i8mm"]
+
+
+@pytest.mark.matrix
+def test_arm_processors_decode_tables_and_grids_to_the_bits_of_x86(arm_python, tmp_path):
+    types = ["IQ2_XS", "Q3_K", "NVFP4", "IQ4_XS", "IQ2_XXS", "Q2_K", "IQ3_S", "MXFP4"]
+    bundle = compile(write_gguf(tmp_path / "tiny.gguf", *llama(types, width=256)), tmp_path / "b", target="aarch64")
+    for cpu in ("cortex-a72", "max"):
+        assert "to the bit" in output_of(*arm_python(cpu), "-m", "precast.cli", "check", bundle)
