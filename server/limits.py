@@ -1,7 +1,7 @@
 """Bounds on one request. They are set well above real use, and docs/server.md lists them."""
 
 from precast.runtime.chat.prompts import Job
-from precast.runtime.errors import RequestError
+from precast.runtime.errors import ContextLengthError, RequestError
 
 BODY_BYTES = 8 * 2**20
 SMALL_BODY_BYTES = 2**16
@@ -26,6 +26,8 @@ GENERATED_LOGPROBS = 2**21
 """The same, of generated tokens."""
 TEXT_TOKENS = 2**21
 """Of a text that is tokenized or detokenized for a client. A full body of English has about as many."""
+WORD_BYTES = 2**22
+"""Of text with no white space, or with nothing else. The tokenizer needs 45 times a word's size in memory."""
 TEXT_CHARACTERS = 2**24
 """Of text that is detokenized, or echoed in all the choices together."""
 TOOLS = 256
@@ -47,6 +49,8 @@ STALL_SECONDS = 60.0
 CONNECTIONS = 8192
 """Fewer, where the process may open fewer files."""
 
+_SLICE_CHARACTERS = 2**16
+
 
 def check_size(what: str, size: int, limit: int, field: str | None = None) -> None:
     if size > limit:
@@ -58,6 +62,18 @@ def check_fields(body: bytes) -> None:
     if body.count(b":") > FIELDS:
         bare = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, b" \t\r\n")
         check_size("The number of fields in the body", bare.count(b'":'), FIELDS)
+
+
+def check_text(context: int, text: str, tokens: int) -> None:
+    """Refuse a large text whose tokenizing would take too much memory. Words are measured to the nearest slice."""
+    word_bytes = longest = 0
+    for start in range(0, len(text), _SLICE_CHARACTERS):
+        part = text[start : start + _SLICE_CHARACTERS]
+        word_bytes = word_bytes + len(part.encode()) if len(part.split(maxsplit=1)) < 2 else 0
+        longest = max(longest, word_bytes)
+    if tokens > max(TEXT_TOKENS, context) or (longest > WORD_BYTES and tokens > context):
+        raise ContextLengthError(tokens, context)
+    check_size("The size of a word, or of a run of white space,", longest, WORD_BYTES)
 
 
 def check_logprobs(count: int) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 from prometheus_client.core import Metric
@@ -13,6 +14,7 @@ from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.engine.pooling import Vector
 from precast.runtime.errors import RequestError
 from precast.runtime.request import EngineStats, Request, Sampling, TokenEvent
+from precast.server import limits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +33,7 @@ class ServedModel:
     def of(
         cls, manifest: Manifest, tokenizer: Tokenizer, context: int, alias: str | None, template: str | None
     ) -> Self:
+        tokenizer.check_large = partial(limits.check_text, context)
         return cls(
             name=alias or manifest.name,
             tokenizer=tokenizer,

@@ -48,3 +48,5 @@ def prepare_process() -> None:
     sys.setswitchinterval(0.001)
     # Full collections then skip everything that start-up made.
     gc.freeze()
+    # Or decoding one body of many arrays would run several full collections, all with the GIL held.
+    gc.set_threshold(20_000)

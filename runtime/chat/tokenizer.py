@@ -103,8 +103,8 @@ class Tokenizer:
         """Tokens that are markup rather than text."""
         self.strips_space: bool = self._spelling.strips_space
         """Whether a space before a text's first word is the tokenizer's own, as in SentencePiece."""
-        self.check_count: Callable[[int], None] | None = None
-        """If set, it is told about how many tokens a large text has, and may refuse it before the memory is taken."""
+        self.check_large: Callable[[str, int], None] | None = None
+        """If set, it gets each large text with about its number of tokens, and may refuse it before memory is taken."""
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Return the ids of a text. One that spells out its own BOS does not get a second."""
@@ -141,10 +141,10 @@ class Tokenizer:
     def _encode(self, compiled: tokenizers.CompiledTokenizer, text: str, **options: Any) -> list[int]:
         try:
             if len(text) * (1 if text.isascii() else 3) > _LARGE_TEXT_BYTES:
-                if self.check_count:
+                if self.check_large:
                     slices = (text[at : at + _SLICE] for at in range(0, len(text), _SLICE))
                     # Less one for each cut, which may have divided a token.
-                    self.check_count(sum(len(compiled.encode(each, **options)) - 1 for each in slices))
+                    self.check_large(text, sum(len(compiled.encode(each, **options)) - 1 for each in slices))
                 compiled = pickle.loads(pickle.dumps(compiled))
             encoding = compiled.encode(text, **options)
         except TypeError:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from precast.runtime.chat.tokenizer import Tokenizer
-from precast.runtime.errors import RequestError
+from precast.runtime.errors import ContextLengthError, RequestError
 from precast.server import limits
 from precast.server.protocols.encoding import LazyList
 from precast.server.protocols.fields import Count, Document, parse
@@ -28,11 +28,19 @@ class DetokenizeBody(Struct):
 def tokenize(data: bytes, model: ServedModel) -> Document:
     body, tokenizer = parse(data, TokenizeBody, {"parse_special": (True,), "messages": ()}), model.tokenizer
     if body.content is not None:
-        ids = tokenizer.encode(body.content, body.add_special or bool(body.add_special_tokens))
+        text, add_special_tokens = body.content, body.add_special or bool(body.add_special_tokens)
     elif body.prompt is not None:
-        ids = tokenizer.encode(body.prompt, body.add_special_tokens is not False)
+        text, add_special_tokens = body.prompt, body.add_special_tokens is not False
     else:
         raise RequestError('Give the text as "content".', "content")
+    try:
+        ids = tokenizer.encode(text, add_special_tokens)
+    except ContextLengthError:
+        # The context is no limit here, but `limits.check_text` speaks of a prompt.
+        raise RequestError(
+            f"The text is past the limit of {limits.TEXT_TOKENS:,} tokens, or {limits.WORD_BYTES:,} bytes a word.",
+            "content",
+        ) from None
     limits.check_size("The number of tokens in the text", len(ids), limits.TEXT_TOKENS, "content")
     # A ninth of a list's size, for as long as the client takes to read them.
     packed = array("I", ids)

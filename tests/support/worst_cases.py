@@ -71,6 +71,11 @@ def cases(vocabulary):
         "body-crowd": completion(lambda: {"extra": [{"a": ["bc"]}] * FIELDS}, (200, 429), 16),
         "prompt-digits": completion(lambda: {"prompt": repeated("1")}, refused),
         "prompt-one-word": completion(lambda: {"prompt": repeated("ab")}, refused),
+        "prompt-dashes": completion(lambda: {"prompt": repeated("-")}, refused),
+        "prompt-short-words": completion(lambda: {"prompt": repeated("1 ")}, refused),
+        "prompt-long-word": completion(
+            lambda: {"prompt": repeated("hello", limits.WORD_BYTES) + repeated(PROSE, 2**21)}, refused
+        ),
         "prompt-rare": chat(lambda: said(repeated("ǅ")), refused),
         "prompt-brackets": chat(lambda: said(repeated("<")), refused),
         "prompt-control-tokens": chat(lambda: said(repeated("<|im_end|>")), refused),
@@ -80,6 +85,7 @@ def cases(vocabulary):
         "messages": chat(lambda: turns(FIELDS // 2), refused),
         "message-parts": chat(lambda: said([{"text": "a"}] * FIELDS), refused),
         "tokenize-prose": Case("/tokenize", lambda: {"content": repeated(PROSE), "with_pieces": True}),
+        "tokenize-spaces": Case("/tokenize", lambda: {"content": repeated(" ")}, refused),
         "tokenize-digits": Case("/tokenize", lambda: {"content": repeated("1"), "with_pieces": True}, refused),
         "detokenize": Case("/detokenize", lambda: {"tokens": [299] * (FULL // 4)}),
         "stop-strings": completion(lambda: {"stop": stops, "n": 128, "max_tokens": 30, "logit_bias": {81: 100}}),
