@@ -48,8 +48,9 @@ class PromptEncoder:
     ) -> None:
         self._tokenizer, self._trusting = tokenizer, trusting
         turns, calls = _probe(template)
+        turns = "\n".join([turns, *written])
         literals, markup = _literals(template.source), "\n".join(markers)
-        known = "\n".join([turns, calls, markup, *literals, *written])
+        known = "\n".join([turns, calls, markup, *literals])
         self.control: dict[str, int] = {
             name: token
             for token, name in tokenizer.added.items()
@@ -68,10 +69,14 @@ class PromptEncoder:
         """Return a chat's prompt and its ids. Where no text spells a control token, they are the usual ones."""
         if self._trusting:
             return self._as_written(render(messages, tools, variables))
-        marker = _Marker(repr((messages, tools, variables)), self._for_users, self._for_assistant)
-        # A variable such as `bos_token` is a setting, and no text.
-        settings = {name: each if name.endswith("_token") else marker.copy(each) for name, each in variables.items()}
-        marked = render(marker.copy(messages), marker.copy(tools), settings)
+        try:
+            marker = _Marker(repr((messages, tools, variables)), self._for_users, self._for_assistant)
+            # A variable such as `bos_token` is a setting, and no text.
+            given = {name: each if name.endswith("_token") else marker.copy(each) for name, each in variables.items()}
+            copies = marker.copy(messages), marker.copy(tools), given
+        except RecursionError:
+            raise RequestError("A call's arguments, a schema or a variable is nested too deeply.", "messages") from None
+        marked = render(*copies)
         parts = self._split(marked, marker.mark)
         if not marker.spelled:
             # The marks may have led the template down another path, which harmless text must not suffer from.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from precast.runtime.chat import schemas
+from precast.runtime.chat.control_tokens import PromptEncoder
 from precast.runtime.chat.dialects.dialect import CallFormat, detect_dialect
 from precast.runtime.chat.dialects.grammar import call_grammar
 from precast.runtime.chat.fitting import fit
@@ -72,6 +73,8 @@ class GenerationOptions:
     sampling: Sampling
     seed: int | None = None
     max_tokens: int | None = None
+    min_tokens: int = 0
+    stop_token_ids: tuple[int, ...] = ()
     choices: int = 1
     stop: str | Sequence[str] = ()
     ignore_eos: bool = False
@@ -108,10 +111,15 @@ class Job:
 class Prompter:
     """Turns chats into prompts with one model's template, in its dialect. It may be shared between threads."""
 
-    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, trust_special_tokens: bool = False) -> None:
         self._template = template
         self._tokenizer = tokenizer
         self.dialect = detect_dialect(template)
+        calls, reasoning = self.dialect.calls, self.dialect.reasoning
+        markers = [calls.marker, calls.middle, calls.optional_tag, *calls.closing]
+        markers += [reasoning.opening, reasoning.closing] if reasoning else []
+        written = [] if self.dialect.native_tools else ["<tools>", "</tools>", "<tool_response>", "</tool_response>"]
+        self._encoder = PromptEncoder(template, tokenizer, markers, written, trusting=trust_special_tokens)
 
     def render(self, chat: Chat) -> str:
         return self._template.render(
@@ -123,11 +131,11 @@ class Prompter:
         )
 
     def encode(self, chat: Chat) -> list[int]:
-        return self._tokenize(self.render(chat))
+        return self._prompt(chat)[1]
 
     def job(self, chat: Chat, options: GenerationOptions) -> Job:
         """Return the job that answers a chat."""
-        text, continues, mode = self.render(chat), chat.continue_final_message, chat.tool_choice.mode
+        (text, ids), continues, mode = self._prompt(chat), chat.continue_final_message, chat.tool_choice.mode
         reasoning = self.dialect.reasoning_after(text, chat.budget())
         if reasoning and continues and not reasoning.opened:
             reasoning = None
@@ -139,7 +147,7 @@ class Prompter:
         if continues and (schema is not None or mode == "required"):
             raise RequestError("A last message that is continued cannot also fit a schema or be a call.", "messages")
         return replace(
-            _job([self._tokenize(text)], options, grammar, reasoning),
+            _job([ids], options, grammar, reasoning),
             # A space that a regex or a grammar asked for is part of the answer, whatever the tokenizer makes of it.
             continues=continues or bool(options.regex or options.grammar),
             tools=() if mode == "none" else tools,
@@ -147,9 +155,11 @@ class Prompter:
             has_schema=schema is not None,
         )
 
-    def _tokenize(self, text: str) -> list[int]:
-        # The template writes any BOS that it needs.
-        return self._tokenizer.encode(text, add_special_tokens=False)
+    def _prompt(self, chat: Chat) -> tuple[str, list[int]]:
+        def render(messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
+            return self.render(replace(chat, messages=messages, tools=tools, chat_template_kwargs=variables))
+
+        return self._encoder.encode(render, chat.messages, chat.tools, chat.chat_template_kwargs)
 
 
 def completion_job(prompts: Sequence[Sequence[int]], options: GenerationOptions) -> Job:
@@ -166,6 +176,7 @@ def _job(
     constrained = grammar is not None or (reasoning and reasoning.budget is not None)
     # Fixed here, so that an answer is a function of its request wherever and however often that is run.
     seed = secrets.randbits(63) if options.seed is None else options.seed
+    call = secrets.randbits(63)
     requests = [
         Request(
             prompt=prompt,
@@ -173,11 +184,14 @@ def _job(
             seed=seed,
             choice=choice,
             max_tokens=options.max_tokens,
+            min_tokens=options.min_tokens,
+            stop_token_ids=options.stop_token_ids,
             ignore_eos=options.ignore_eos,
             logprobs=options.logprobs,
             score_prompt=options.score_prompt,
             cache_salt=options.cache_salt,
             constraint=Constraint(grammar=grammar, reasoning=reasoning) if constrained else None,
+            call=call,
         )
         for prompt in map(tuple, prompts)
         for choice in range(options.choices)

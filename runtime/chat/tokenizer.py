@@ -134,9 +134,10 @@ class Tokenizer:
         token = self._compiled.token_to_id(name)
         return token if token in self.special else None
 
-    def special_tokens(self, names: Iterable[str]) -> set[int]:
-        """Return the ids of those of some strings that name special tokens."""
-        return {token for name in names if (token := self.special_token(name)) is not None}
+    def special_tokens(self, texts: Iterable[str]) -> set[int]:
+        """Return the ids of the special tokens that some strings spell, whole or as a part."""
+        joined = "\n".join(texts)
+        return {token for token in self.special if self.added[token] in joined} if joined else set()
 
     def _encode(self, compiled: tokenizers.CompiledTokenizer, text: str, **options: Any) -> list[int]:
         try:
