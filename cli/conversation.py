@@ -8,7 +8,9 @@ import time
 import click
 
 from precast.runtime.errors import GenerationError, RequestError
-from precast.runtime.model import Completion, Model, Options, Stream
+from precast.runtime.model import Model
+from precast.runtime.options import Options
+from precast.runtime.results import Completion, Stream
 
 _ROOM_FOR_ANSWER = 1024
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

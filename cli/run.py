@@ -9,10 +9,11 @@ import webencodings
 
 from precast.cli.conversation import Conversation, repl
 from precast.cli.engine_options import engine_options
-from precast.cli.options import model_options, resolve_model
+from precast.cli.options import model_options, resolve_model, trust_option
 from precast.runtime.bundle.files import Contents
 from precast.runtime.errors import RequestError
-from precast.runtime.model import Model, Options
+from precast.runtime.model import Model
+from precast.runtime.options import Options
 from precast.runtime.request import Sampling
 from precast.runtime.settings import EngineSettings
 
@@ -39,9 +40,16 @@ _FALLBACK_TEMPERATURE = 0.6
 @click.option("--dry-multiplier", type=float, help="Above 0, lowers tokens that would lengthen a repeat.")
 @click.option("--xtc-probability", type=float, help="The chance of passing over the likeliest tokens.")
 @click.option("-v", "--verbose", is_flag=True, help="Say what was loaded, and each answer's speed and seed.")
+@trust_option
 @engine_options
 def command(
-    prompt: str | None, system: str | None, raw: bool, verbose: bool, settings: EngineSettings, **flags: Any
+    prompt: str | None,
+    system: str | None,
+    raw: bool,
+    verbose: bool,
+    trust_special_tokens: bool,
+    settings: EngineSettings,
+    **flags: Any,
 ) -> None:
     """Answer PROMPT, or start a chat when there is none.
 
@@ -68,7 +76,7 @@ def command(
     _ = manifest.decoder
     if not manifest.text.sampling_defaults:
         options.setdefault("temperature", _FALLBACK_TEMPERATURE)
-    with Model(path, **dataclasses.asdict(settings)) as loaded:
+    with Model(path, trust_special_tokens=trust_special_tokens, **dataclasses.asdict(settings)) as loaded:
         if verbose or prompt is None:
             click.echo("\n".join(loaded.describe()), err=True)
         if not raw and not loaded.can_chat:

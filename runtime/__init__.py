@@ -17,8 +17,10 @@ from precast.runtime.errors import (
 )
 
 if TYPE_CHECKING:
-    from precast.runtime.model import Completion, Model, Options, Stream
+    from precast.runtime.model import Model
+    from precast.runtime.options import Options
     from precast.runtime.request import Logprob
+    from precast.runtime.results import Completion, Stream, ToolCall
 
 __all__ = [
     "BundleError",
@@ -33,13 +35,15 @@ __all__ = [
     "RequestError",
     "SettingsError",
     "Stream",
+    "ToolCall",
 ]
 
 
 def __getattr__(name: str) -> Any:
     # Every command imports this package, and most of them need neither NumPy nor a tokenizer.
     if name in __all__:
-        return getattr(importlib.import_module("precast.runtime.model"), name)
+        module = {"Model": "model", "Options": "options", "Logprob": "request"}.get(name, "results")
+        return getattr(importlib.import_module(f"precast.runtime.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

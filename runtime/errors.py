@@ -20,7 +20,10 @@ class SettingsError(PrecastError, ValueError):
 
 
 class RequestError(PrecastError, ValueError):
-    """A request is refused before any work is done for it."""
+    """A request cannot be served as it is. Only a grammar can prove so after its answer has begun."""
+
+    index: int | None = None
+    """Which prompt of a list is at fault."""
 
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message)

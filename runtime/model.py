@@ -1,135 +1,73 @@
 """The Python interface: text or messages in, text out."""
 
+import asyncio
 import contextlib
 import dataclasses
 import functools
 import os
 import queue
+import re
+import secrets
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypedDict, Unpack, cast, overload
+from typing import Any, Unpack, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
+from precast.runtime.bundle import storage
 from precast.runtime.bundle.bundle import Bundle
-from precast.runtime.chat.answers import Answer
-from precast.runtime.chat.messages import read_message
-from precast.runtime.chat.prompts import Chat, GenerationOptions, Job, Prompter, completion_job
+from precast.runtime.bundle.on_demand import compile_into_cache
+from precast.runtime.chat.prompts import Job, Prompter, completion_job
 from precast.runtime.chat.template import ChatTemplate
 from precast.runtime.engine.components import LoadedModel
 from precast.runtime.engine.embedder import is_one_input
 from precast.runtime.engine.step import Result
-from precast.runtime.errors import GenerationError, RequestError
-from precast.runtime.request import Logprob, TokenEvent
+from precast.runtime.errors import BundleError, CompileError, PrecastError, RequestError
+from precast.runtime.options import (
+    Messages,
+    Options,
+    given_options,
+    read_chat,
+    read_generation,
+    read_ids,
+    refuse_chat_options,
+)
+from precast.runtime.request import check_range
+from precast.runtime.results import Completion, Reader, Stream
 from precast.runtime.settings import EngineSettings
 
 Prompt = str | Sequence[int]
-Messages = Sequence[Mapping[str, Any]]
+Each = Sequence[Options] | None
+"""Options for each item of a list, which override those of the call."""
+
+_MOST_CHOICES = 2**16
 
 
-class Options(TypedDict, total=False):
-    """The keywords of every method that generates. A sampling option that is left out is the model's own."""
-
-    max_tokens: int | None
-    stop: str | Sequence[str]
-    seed: int | None
-    ignore_eos: bool
-    logprobs: int | None
-    score_prompt: bool
-    cache_salt: str
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    typical_p: float
-    presence_penalty: float
-    frequency_penalty: float
-    repetition_penalty: float
-    dry_multiplier: float
-    dry_base: float
-    dry_allowed_length: int
-    dry_penalty_last_n: int
-    dry_sequence_breakers: Sequence[str]
-    xtc_probability: float
-    xtc_threshold: float
-    logit_bias: Mapping[int, float]
+class SourceError(CompileError, BundleError):
+    """What `Model` was given is no bundle, and cannot be compiled into one."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Completion:
-    text: str
-    """All that the model wrote, reasoning included."""
-    content: str = ""
-    """The answer alone: `text` without the reasoning and its markers."""
-    reasoning: str = ""
-    tokens: tuple[int, ...]
-    """Every token that was picked, a final stop token included."""
-    finish_reason: Literal["stop", "length"] | None
-    """None while a stream has not ended."""
-    seed: int
-    """Giving it again repeats the answer."""
-    prompt_tokens: int
-    cached_tokens: int
-    logprobs: tuple[Logprob, ...] | None
-    prompt_logprobs: tuple[Logprob, ...] | None
-    """One for each token of the prompt but the first."""
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """The answers that one call asks for, prompt by prompt and choice by choice."""
 
+    readers: list[Reader]
+    is_list: bool
+    n: int | None
 
-class Stream(Iterator[str], contextlib.AbstractContextManager["Stream"]):
-    """The text of an answer as it comes. Closing it, or dropping it, stops the work."""
+    def blaming(self, at: int) -> contextlib.AbstractContextManager[None]:
+        return _blaming(at // (self.n or 1) if self.is_list else None)
 
-    def __init__(self, model: "Model", job: Job) -> None:
-        # Keeps the engine open for a caller who holds only the stream.
-        self._model = model
-        engine, (self._request,) = model._loaded.engine, job.requests
-        engine.check(self._request)
-        self._events = engine.generate_blocking(self._request)
-        # The tokens are read both ways: as plain text, which says when to stop, and into parts.
-        self._plain = Answer(dataclasses.replace(job, reasoning=None, tools=()), engine.tokenizer)
-        self._parts = Answer(job, engine.tokenizer)
-
-    def __next__(self) -> str:
-        for event in self._events:
-            if piece := self._read(event):
-                return piece
-        raise StopIteration
-
-    @property
-    def completion(self) -> Completion:
-        """What has been read so far."""
-        answer, request, reasoning = self._plain, self._request, self._parts.text("reasoning")
-        return Completion(
-            text=answer.text(),
-            content=self._parts.text(),
-            reasoning=reasoning.partition(answer.stop_string)[0] if answer.stop_string else reasoning,
-            tokens=tuple(answer.tokens),
-            finish_reason="stop" if answer.finish == "tool_calls" else answer.finish,
-            seed=request.seed,
-            prompt_tokens=len(request.prompt),
-            cached_tokens=answer.cached_tokens,
-            logprobs=None if request.logprobs is None else tuple(logprob for _, logprob in answer.logprobs),
-            prompt_logprobs=answer.prompt_logprobs,
-        )
-
-    def close(self) -> None:
-        self._events.close()
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def _read(self, event: TokenEvent) -> str:
-        self._parts.read(event)
-        deltas = self._plain.read(event)
-        if self._plain.finish:
-            self.close()
-        return "".join(delta.text for delta in deltas)
+    def result(self) -> Any:
+        flat, n = [reader.completion() for reader in self.readers], self.n
+        by_prompt = flat if n is None else [flat[start : start + n] for start in range(0, len(flat), n)]
+        return by_prompt if self.is_list else by_prompt[0]
 
 
 class Model(contextlib.AbstractContextManager["Model"]):
-    """A loaded bundle. Calls from several threads are batched together, and none changes another's answer."""
+    """A loaded model. Calls from several threads or tasks are batched together, and none changes another's answer."""
 
     def __init__(
         self,
@@ -144,6 +82,9 @@ class Model(contextlib.AbstractContextManager["Model"]):
         draft: str | os.PathLike[str] | None = None,
         mlock: bool = False,
         device: int | None = None,
+        prompt_cache: str | os.PathLike[str] | None = None,
+        prompt_cache_gb: float | None = None,
+        trust_special_tokens: bool = False,
     ) -> None:
         settings = EngineSettings(
             threads=threads,
@@ -155,8 +96,15 @@ class Model(contextlib.AbstractContextManager["Model"]):
             draft=None if draft is None else Path(draft),
             mlock=mlock,
             device=device,
+            prompt_cache=None if prompt_cache is None else Path(prompt_cache),
+            prompt_cache_gb=prompt_cache_gb,
         )
-        self._loaded = LoadedModel(Bundle.open(path), settings)
+        # Only now, so that a mistaken setting is refused before anything is downloaded.
+        bundle = Bundle.open(_bundle_of(path))
+        if draft is not None:
+            settings = dataclasses.replace(settings, draft=_bundle_of(draft))
+        self._trust_special_tokens = trust_special_tokens
+        self._loaded = LoadedModel(bundle, settings)
         weakref.finalize(self, self._loaded.close)
 
     @property
@@ -172,40 +120,85 @@ class Model(contextlib.AbstractContextManager["Model"]):
         """Say what was loaded and what was chosen, in a few lines for people to read."""
         return self._loaded.describe()
 
-    def encode(self, prompt: str | Messages) -> list[int]:
-        """Return the ids that `generate` or `embed` reads for a text, or `chat` for some messages."""
-        return self._loaded.tokenize(prompt) if isinstance(prompt, str) else self._prompter.encode(_chat(prompt))
+    def encode(self, prompt: str | Messages, **options: Unpack[Options]) -> list[int]:
+        """Return the ids that `generate` or `embed` reads for a text, or `chat` for some messages and options."""
+        given = given_options(options)
+        if not isinstance(prompt, str):
+            return self._prompter.encode(read_chat(prompt, given))
+        refuse_chat_options(given)
+        return self._loaded.tokenize(prompt)
+
+    def decode(self, tokens: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        """Return the text of some token ids."""
+        tokenizer, ids = self._loaded.tokenizer, read_ids(tokens, "tokens")
+        for token in ids:
+            check_range("tokens", token, 0, tokenizer.size - 1)
+        return tokenizer.decode(ids, skip_special_tokens)
 
     @overload
-    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion: ...  # type: ignore[overload-overlap]
+    def generate(self, prompt: Prompt, *, n: None = None, **options: Unpack[Options]) -> Completion: ...  # type: ignore[overload-overlap]
     @overload
-    def generate(self, prompt: Sequence[Prompt], **options: Unpack[Options]) -> list[Completion]: ...
-    def generate(self, prompt: Prompt | Sequence[Prompt], **options: Unpack[Options]) -> Completion | list[Completion]:
-        """Continue a text or a list of token ids. A list of such prompts runs as one batch."""
-        if isinstance(prompt, str) or (len(prompt) and hasattr(prompt[0], "__index__")):
-            return self._complete([self.stream(cast(Prompt, prompt), **options)])[0]
-        return self._complete([self.stream(each, **options) for each in cast(Sequence[Prompt], prompt)])
+    def generate(
+        self, prompt: Sequence[Prompt], each: Each = None, *, n: None = None, **options: Unpack[Options]
+    ) -> list[Completion]: ...
+    @overload
+    def generate(self, prompt: Any, each: Each = None, *, n: int, **options: Unpack[Options]) -> list[Any]: ...
+    def generate(self, prompt: Any, each: Each = None, *, n: int | None = None, **options: Unpack[Options]) -> Any:
+        """Continue a text or a list of token ids. A list of such prompts runs as one batch.
 
-    def chat(self, messages: Messages, **options: Unpack[Options]) -> Completion:
-        """Answer a list of messages, each with a `role` and a `content`."""
-        return self._complete([self.stream_chat(messages, **options)])[0]
+        With `n`, a list of that many completions takes the place of each.
+        """
+        return self._complete(self._raw_call(prompt, each, n, options))
+
+    @overload
+    def chat(self, messages: Messages, *, n: None = None, **options: Unpack[Options]) -> Completion: ...
+    @overload
+    def chat(
+        self, messages: Sequence[Messages], each: Each = None, *, n: None = None, **options: Unpack[Options]
+    ) -> list[Completion]: ...
+    @overload
+    def chat(self, messages: Any, each: Each = None, *, n: int, **options: Unpack[Options]) -> list[Any]: ...
+    def chat(self, messages: Any, each: Each = None, *, n: int | None = None, **options: Unpack[Options]) -> Any:
+        """Answer a list of messages, each with a `role` and a `content`. A list of such lists runs as one batch."""
+        return self._complete(self._chat_call(messages, each, n, options))
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
-        if isinstance(prompt, Mapping):
-            raise RequestError("A prompt is a text or a list of token ids. Give messages to `chat`.", "prompt")
-        given = self.encode(prompt) if isinstance(prompt, str) else prompt
-        # NumPy's integers become Python's. Anything else is left for the engine to refuse.
-        ids = [int(token) if hasattr(token, "__index__") else token for token in given]
-        return Stream(self, completion_job([ids], self._options(options)))
+        return self._stream(self._call(self._raw_job, prompt, False, None, None, options))
 
     def stream_chat(self, messages: Messages, **options: Unpack[Options]) -> Stream:
-        return Stream(self, self._prompter.job(_chat(messages), self._options(options)))
+        return self._stream(self._call(self._chat_job, messages, False, None, None, options))
 
     def embed(self, inputs: Prompt | Sequence[Prompt]) -> NDArray[np.float32]:
         """Return an encoder's vector for a text or a list of token ids, or a row for each of a list of those."""
         embedder = self._loaded.embedder
         vectors = [embedder.embed(ids) for ids in list(embedder.prepare_all(inputs))]
         return vectors[0] if is_one_input(inputs) else np.array(vectors, np.float32).reshape(-1, embedder.dimensions)
+
+    @overload
+    async def agenerate(self, prompt: Prompt, *, n: None = None, **options: Unpack[Options]) -> Completion: ...
+    @overload
+    async def agenerate(
+        self, prompt: Any, each: Each = None, *, n: int | None = None, **options: Unpack[Options]
+    ) -> list[Any]: ...
+    async def agenerate(
+        self, prompt: Any, each: Each = None, *, n: int | None = None, **options: Unpack[Options]
+    ) -> Any:
+        """`generate` for asyncio. Cancelling it stops the work."""
+        return await self._acomplete(await asyncio.to_thread(self._raw_call, prompt, each, n, options))
+
+    @overload
+    async def achat(self, messages: Messages, *, n: None = None, **options: Unpack[Options]) -> Completion: ...
+    @overload
+    async def achat(
+        self, messages: Any, each: Each = None, *, n: int | None = None, **options: Unpack[Options]
+    ) -> list[Any]: ...
+    async def achat(self, messages: Any, each: Each = None, *, n: int | None = None, **options: Unpack[Options]) -> Any:
+        """`chat` for asyncio. Cancelling it stops the work."""
+        return await self._acomplete(await asyncio.to_thread(self._chat_call, messages, each, n, options))
+
+    async def aembed(self, inputs: Prompt | Sequence[Prompt]) -> NDArray[np.float32]:
+        """`embed` for asyncio."""
+        return await asyncio.to_thread(self.embed, inputs)
 
     def close(self) -> None:
         """Stop the engine. Unfinished calls raise `GenerationError`."""
@@ -219,36 +212,111 @@ class Model(contextlib.AbstractContextManager["Model"]):
         bundle = self._loaded.engine.bundle
         if bundle.chat_template is None:
             raise RequestError(f"{bundle.manifest.name} has no chat template. Give it plain text.", "messages")
-        return Prompter(ChatTemplate(bundle.chat_template, bundle.manifest.text.special_tokens), self._loaded.tokenizer)
+        template = ChatTemplate(bundle.chat_template, bundle.manifest.text.special_tokens)
+        return Prompter(template, self._loaded.tokenizer, self._trust_special_tokens)
 
-    def _options(self, options: Options) -> GenerationOptions:
-        if unknown := options.keys() - Options.__optional_keys__:
-            raise TypeError(f"Unknown option {min(unknown)!r}. The options are: {', '.join(Options.__annotations__)}.")
-        rest: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
-        defaults = self._loaded.engine.default_sampling
-        sampling = {field.name: rest.pop(field.name) for field in dataclasses.fields(defaults) if field.name in rest}
-        return GenerationOptions(sampling=dataclasses.replace(defaults, **sampling), **rest)
+    def _raw_call(self, prompt: Any, each: Each, n: int | None, options: Options) -> _Call:
+        is_one = isinstance(prompt, str) or (len(prompt) and hasattr(prompt[0], "__index__"))
+        return self._call(self._raw_job, prompt, not is_one, each, n, options)
 
-    def _complete(self, streams: list[Stream]) -> list[Completion]:
-        results: queue.SimpleQueue[tuple[Stream, Result]] = queue.SimpleQueue()
+    def _chat_call(self, messages: Any, each: Each, n: int | None, options: Options) -> _Call:
+        items = list(messages)
+        return self._call(self._chat_job, items, bool(items) and isinstance(items[0], list | tuple), each, n, options)
 
-        def submit(stream: Stream) -> Callable[[], None]:
-            return self._loaded.engine.submit(stream._request, lambda result: results.put((stream, result)))
+    def _raw_job(self, prompt: Prompt, options: dict[str, Any], n: int) -> Job:
+        if isinstance(prompt, Mapping):
+            raise RequestError("A prompt is a text or a list of token ids. Give messages to `chat`.", "prompt")
+        refuse_chat_options(options)
+        ids = self.encode(prompt) if isinstance(prompt, str) else read_ids(prompt, "prompt")
+        return completion_job([ids], read_generation(options, self._loaded.engine.default_sampling, n))
+
+    def _chat_job(self, messages: Messages, options: dict[str, Any], n: int) -> Job:
+        generation = read_generation(options, self._loaded.engine.default_sampling, n)
+        return self._prompter.job(read_chat(messages, options), generation)
+
+    def _call(
+        self,
+        job_for: Callable[[Any, dict[str, Any], int], Job],
+        given: Any,
+        is_list: bool,
+        each: Each,
+        n: int | None,
+        options: Options,
+    ) -> _Call:
+        """Check all that a call asks for, before any of it is started."""
+        items, engine, shared = list(given) if is_list else [given], self._loaded.engine, given_options(options)
+        if n is not None:
+            check_range("n", n, 1, _MOST_CHOICES)
+        if each is not None and (isinstance(each, Mapping) or len(each) != len(items)):
+            raise RequestError(f"each must be a list of {len(items)} sets of options, one for each prompt.", "each")
+        # The scheduler then takes the whole list for one client, and leaves places for other callers.
+        call, readers = secrets.randbits(63), list[Reader]()
+        for index, item in enumerate(items):
+            with _blaming(index if is_list else None):
+                job = job_for(item, given_options(shared, each[index] if each else {}), n or 1)
+                engine.check(job.requests[0])
+            job = dataclasses.replace(job, requests=[dataclasses.replace(one, call=call) for one in job.requests])
+            readers += [Reader(job, engine.tokenizer, choice) for choice in range(n or 1)]
+        return _Call(readers, is_list, n)
+
+    def _stream(self, call: _Call) -> Stream:
+        return Stream(self._loaded.engine, call.readers[0], self)
+
+    def _complete(self, call: _Call) -> Any:
+        results: queue.SimpleQueue[tuple[int, Result]] = queue.SimpleQueue()
+
+        def submit(at: int) -> Callable[[], None]:
+            with call.blaming(at):
+                return self._loaded.engine.submit(call.readers[at].request, lambda result: results.put((at, result)))
 
         with contextlib.ExitStack() as on_exit:
-            unfinished = {stream: on_exit.callback(submit(stream)) for stream in streams}
+            unfinished = {at: on_exit.callback(submit(at)) for at in range(len(call.readers))}
             while unfinished:
-                stream, result = results.get()
-                if stream not in unfinished:
+                at, result = results.get()
+                if at not in unfinished:
                     continue
-                if isinstance(result, GenerationError):
-                    raise result
-                stream._read(result)
-                if stream._plain.finish:
-                    cancel = unfinished.pop(stream)
+                if isinstance(result, PrecastError):
+                    with call.blaming(at):
+                        raise result
+                call.readers[at].read(result)
+                if call.readers[at].finished:
+                    cancel = unfinished.pop(at)
                     cancel()
-        return [stream.completion for stream in streams]
+        return call.result()
+
+    async def _acomplete(self, call: _Call) -> Any:
+        async def read(at: int, reader: Reader) -> None:
+            with call.blaming(at):
+                async with Stream(self._loaded.engine, reader, self) as stream:
+                    async for _ in stream:
+                        pass
+
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for at, reader in enumerate(call.readers):
+                    tasks.create_task(read(at, reader))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        return call.result()
 
 
-def _chat(messages: Messages) -> Chat:
-    return Chat(messages=[read_message(message) for message in messages])
+@contextlib.contextmanager
+def _blaming(index: int | None) -> Iterator[None]:
+    """Have a refusal say which item of a list it is about."""
+    try:
+        yield
+    except RequestError as error:
+        if index is not None and error.index is None:
+            error.index, error.args = index, (f"At index {index}: {error}",)
+        raise
+
+
+def _bundle_of(path: str | os.PathLike[str]) -> Path:
+    """Return a bundle's path, compiling a checkpoint or a model of the hub first. A bare word is never looked up."""
+    may_be_on_hub = isinstance(path, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(:.+)?", path)
+    if storage.is_bundle(path) or not (os.path.lexists(path) or may_be_on_hub):
+        return Path(path)
+    try:
+        return compile_into_cache(path)
+    except CompileError as error:
+        raise SourceError(str(error)) from None
