@@ -17,6 +17,16 @@ from precast.runtime.errors import CompileError
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
+
+def _one_adapter(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> str | None:
+    if len(given) > 1:
+        raise click.UsageError(
+            "--lora merges one adapter into the weights, and was given more than once. "
+            "Give one, or combine them first with PEFT's add_weighted_adapter()."
+        )
+    return given[0] if given else None
+
+
 _COMPILE_OPTIONS = (
     click.option(
         "--quant",
@@ -30,7 +40,13 @@ _COMPILE_OPTIONS = (
         metavar="FILE|none",
         help="Text that q4 weights are fitted to, or none to skip that.  [default: built-in text]",
     ),
-    click.option("--lora", metavar="ADAPTER", help="A PEFT adapter's folder or hub id, to merge into the weights."),
+    click.option(
+        "--lora",
+        metavar="ADAPTER",
+        multiple=True,
+        callback=_one_adapter,
+        help="A PEFT adapter's folder or hub id, to merge into the weights.",
+    ),
     click.option("--long-context", is_flag=True, help="For a model with LongRoPE: its long factors and whole context."),
 )
 

@@ -251,6 +251,7 @@ def _disk_state(source: Path) -> str | None:
             paths = _encoder_files(source)
         elif source.is_dir():
             paths = [file for file in source.iterdir() if file.suffix in SUFFIXES]
+            paths += source.glob("additional_chat_templates/*.jinja")
         else:
             paths = [source.with_name(name) for name in part_names(source.name)]
         files = {str(file.resolve()): file.stat() for file in paths if file.exists()}
