@@ -69,7 +69,9 @@ def _as_mapping(message: Message) -> dict[str, Any]:
         "tool_calls": calls or None,
         "tool_call_id": message.tool_call_id,
     }
-    return {key: value for key, value in (*fields.items(), *message.extra.items()) if value is not None}
+    mapping = {key: value for key, value in (*fields.items(), *message.extra.items()) if value is not None}
+    # DeepSeek's templates write calls only beside a null content, which `extra` can ask for.
+    return mapping | {"content": message.extra["content"]} if "content" in message.extra else mapping
 
 
 class ChatTemplate:
@@ -105,7 +107,7 @@ class ChatTemplate:
             raise RequestError("A chat needs at least one message.", "messages")
         conversation = [_as_mapping(message) for message in messages]
         if continue_final_message:
-            conversation[-1]["content"] += _END_OF_MESSAGE
+            conversation[-1]["content"] = messages[-1].text + _END_OF_MESSAGE
         context = {"documents": None, **self._special_tokens, **(variables or {})}
         context["messages"] = conversation
         context["tools"] = [{"type": "function", "function": tool.declaration()} for tool in tools] or None

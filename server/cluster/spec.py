@@ -44,10 +44,11 @@ class ReplicaSpec:
         else:
             room = AMPLE_MEMORY if needs_gpu else memory_share(memory, weight_bytes, share)
             context = fit(manifests, settings, room).context
+        prompt_cache = settings.prompt_cache and settings.prompt_cache.expanduser().absolute()
         return cls(
             path=contents.path,
             fingerprint=_fingerprint(contents),
-            settings=replace(settings, max_context=context, draft=draft),
+            settings=replace(settings, max_context=context, draft=draft, prompt_cache=prompt_cache),
             weight_bytes=weight_bytes,
             needs_gpu=needs_gpu,
             alias=alias,

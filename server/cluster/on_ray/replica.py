@@ -40,6 +40,11 @@ class Replica:
         self._page_tokens = max((group.page_tokens for group in bundle.manifest.main.cache_groups), default=0)
         self._worker = ReplicaWorker(self._engine, spec.fingerprint)
 
+    def __del__(self) -> None:
+        """Ray Serve calls this at a graceful stop, when the prompt cache saves its last pages."""
+        if hasattr(self, "_engine"):
+            self._engine.close()
+
     async def run(self, attempt: Attempt) -> AsyncGenerator[Message, None]:
         async with aclosing(self._worker.run(attempt)) as messages:
             async for message in messages:
