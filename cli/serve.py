@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from precast.cli.engine_options import engine_options
-from precast.cli.options import model_options, resolve_model
+from precast.cli.options import model_options, resolve_model, trust_option
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.bundle.files import Contents
 from precast.runtime.engine.components import LoadedModel
@@ -62,6 +62,7 @@ def _read_address(address: str | None) -> str | None:
     callback=_checked_by(lambda path: path and read_template(path)),
     help="A Jinja template to use in place of the model's.",
 )
+@trust_option
 @click.option(
     "--api-key", metavar="KEY", callback=_checked_by(read_key), help=f"Require this key.  [default: ${KEY_VARIABLE}]"
 )
@@ -107,6 +108,7 @@ def command(
     port: int,
     alias: str | None,
     chat_template: str | None,
+    trust_special_tokens: bool,
     api_key: str | None,
     allow_origin: tuple[str, ...],
     allow_host: tuple[str, ...],
@@ -140,11 +142,12 @@ def command(
                 port=listener.getsockname()[1],
                 alias=alias,
                 template=chat_template,
+                trust_special_tokens=trust_special_tokens,
                 max_queue=max_queue,
                 grace_period=grace_period,
             ).running(_say)
         else:
-            running = _in_this_process(Bundle.open(path), settings, alias, chat_template)
+            running = _in_this_process(Bundle.open(path), settings, alias, chat_template, trust_special_tokens)
         with running as (engine, model):
             queue = RequestQueue(max_queue)
             app = create_app(engine, model, queue, access)
@@ -166,13 +169,16 @@ def command(
 
 @contextlib.contextmanager
 def _in_this_process(
-    bundle: Bundle, settings: EngineSettings, alias: str | None, template: str | None
+    bundle: Bundle, settings: EngineSettings, alias: str | None, template: str | None, trust_special_tokens: bool
 ) -> Iterator[tuple[EngineClient, ServedModel]]:
     loaded = LoadedModel(bundle, settings)
     with contextlib.closing(LocalClient(loaded)) as engine:
         _say("\n".join(loaded.describe()))
         template = template or bundle.chat_template
-        yield engine, ServedModel.of(bundle.manifest, loaded.tokenizer, loaded.context, alias, template)
+        yield (
+            engine,
+            ServedModel.of(bundle.manifest, loaded.tokenizer, loaded.context, alias, template, trust_special_tokens),
+        )
 
 
 def _require_ray(settings: EngineSettings, local: bool) -> None:

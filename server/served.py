@@ -31,13 +31,23 @@ class ServedModel:
 
     @classmethod
     def of(
-        cls, manifest: Manifest, tokenizer: Tokenizer, context: int, alias: str | None, template: str | None
+        cls,
+        manifest: Manifest,
+        tokenizer: Tokenizer,
+        context: int,
+        alias: str | None,
+        template: str | None,
+        trust_special_tokens: bool = False,
     ) -> Self:
         tokenizer.check_large = partial(limits.check_text, context)
+        prompter = None
+        if template:
+            chat_template = ChatTemplate(template, manifest.text.special_tokens)
+            prompter = Prompter(chat_template, tokenizer, trust_special_tokens=trust_special_tokens)
         return cls(
             name=alias or manifest.name,
             tokenizer=tokenizer,
-            prompter=Prompter(ChatTemplate(template, manifest.text.special_tokens), tokenizer) if template else None,
+            prompter=prompter,
             context=context,
             default_sampling=Sampling(**manifest.text.sampling_defaults),  # type: ignore[arg-type]
             generates=manifest.components.decoder is not None,

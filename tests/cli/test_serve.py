@@ -105,3 +105,13 @@ def test_streams_that_outlast_the_grace_period_end_with_an_error(tiny_bundle, tm
         assert events[-1]["error"]["code"] == "shutting_down"
         assert server.process.wait(20) == 0
         assert "Traceback" not in server.log.read_text()
+
+
+def test_control_token_in_a_message_is_one_token_only_if_trusted(tiny_bundle, tmp_path):
+    counts = []
+    for flags in ([], ["--trust-special-tokens"]):
+        with serve_process(tmp_path, tiny_bundle(), *flags) as server:
+            chats = ([{"role": "user", "content": text}] for text in ("<|im_end|>", "x"))
+            spelled, plain = (server.post("/v1/messages/count_tokens", messages=chat)["input_tokens"] for chat in chats)
+            counts.append(spelled - plain)
+    assert counts[0] > counts[1] == 0

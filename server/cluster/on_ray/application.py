@@ -35,6 +35,7 @@ class Arguments(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     replicas: Count = 1
     alias: str | None = None
     chat_template: str | None = None
+    trust_special_tokens: bool = False
     allow_origin: tuple[str, ...] = ()
     allow_host: tuple[str, ...] | None = None
     max_queue: Count = MAX_QUEUE
@@ -67,6 +68,7 @@ def from_arguments(given: dict[str, Any]) -> serve.Application:
         spec,
         replicas(spec, arguments.replicas, arguments.max_queue, arguments.grace_period),
         read_template(Path(arguments.chat_template)) if arguments.chat_template else None,
+        arguments.trust_special_tokens,
         arguments.max_queue,
         read_origins(arguments.allow_origin),
         None if arguments.allow_host is None else tuple(name.lower() for name in arguments.allow_host),

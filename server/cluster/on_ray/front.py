@@ -20,13 +20,15 @@ from precast.server.startup import prepare_process
 
 
 def connect(
-    spec: ReplicaSpec, handle: DeploymentHandle[Any], template: str | None
+    spec: ReplicaSpec, handle: DeploymentHandle[Any], template: str | None, trust_special_tokens: bool
 ) -> tuple[ClusterClient, ServedModel]:
     """Return a `ClusterClient` and its model. The bundle is only read, and need not run on this machine."""
     contents, transport, context = spec.open(), RayTransport(handle), spec.settings.max_context
     assert context is not None
     manifest, tokenizer = contents.manifest, Tokenizer(contents.text(TOKENIZER))
-    model = ServedModel.of(manifest, tokenizer, context, spec.alias, template or contents.chat_template())
+    model = ServedModel.of(
+        manifest, tokenizer, context, spec.alias, template or contents.chat_template(), trust_special_tokens
+    )
     admission = Admission(manifest, tokenizer, context) if model.generates else None
     return ClusterClient(transport, spec.fingerprint, admission), model
 
@@ -39,11 +41,12 @@ class FrontEnd:
         spec: ReplicaSpec,
         handle: DeploymentHandle[Any],
         template: str | None,
+        trust_special_tokens: bool,
         max_queue: int,
         origins: tuple[str, ...],
         hosts: tuple[str, ...] | None,
     ) -> None:
-        engine, model = connect(spec, handle, template)
+        engine, model = connect(spec, handle, template, trust_special_tokens)
         # Read here, so that the key is in no argument that Ray stores or shows.
         access = Access(api_key=read_key(None), origins=origins, hosts=hosts)
         self._app = create_app(engine, model, RequestQueue(max_queue), access)

@@ -43,6 +43,7 @@ class Launch:
     port: int
     alias: str | None
     template: str | None
+    trust_special_tokens: bool
     max_queue: int
     grace_period: float
 
@@ -52,7 +53,7 @@ class Launch:
             spec = self._start_cluster(stack, say) if self.address is None else self._join_cluster(stack, say)
             # Ray has put in a handler of its own, which exits at once. This one unwinds, as Ctrl-C does.
             signal.signal(signal.SIGTERM, signal.default_int_handler)
-            engine, model = front.connect(spec, self._deploy(spec, stack), self.template)
+            engine, model = front.connect(spec, self._deploy(spec, stack), self.template, self.trust_special_tokens)
             if asyncio.run(engine.poll()):
                 say("\n".join(engine.reports[0].description))
             yield engine, model
