@@ -1,6 +1,9 @@
 """What goes into the engine and what comes out. All of it is plain data."""
 
+import struct
+from array import array
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from typing import Any, Literal
 
 from precast.runtime.errors import RequestError
@@ -22,7 +25,7 @@ def check_range(name: str, value: object, least: float, most: float) -> None:
         raise RequestError(f"{name} must be {kind} from {least} to {most}, not {value!r:.40}.", name)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Sampling:
     """How a token is picked from the logits. A value out of range raises `RequestError`."""
 
@@ -48,7 +51,7 @@ class Sampling:
             if each.metadata:
                 check_range(each.name, getattr(self, each.name), *each.metadata["range"])
         for token, bias in self.logit_bias.items():
-            if not isinstance(token, int):
+            if not (isinstance(token, int) and 0 <= token <= _LARGEST_COUNT):
                 raise RequestError(f"The keys of logit_bias must be token ids, not {token!r:.40}.", "logit_bias")
             check_range("logit_bias", bias, -100.0, 100.0)
         breakers = self.dry_sequence_breakers
@@ -62,6 +65,12 @@ class Sampling:
                 f"of 1 to {_LONGEST_BREAKER} characters.",
                 "dry_sequence_breakers",
             )
+
+    @cached_property
+    def biases(self) -> "tuple[array[int], array[float]]":
+        """The ids of `logit_bias` in order, and their values, made once for all the choices that share them."""
+        ids = sorted(self.logit_bias)
+        return array("q", ids), array("d", map(self.logit_bias.__getitem__, ids))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -119,6 +128,23 @@ class Logprob:
     value: float
     top: tuple[tuple[int, float], ...] = ()
 
+
+class _Packed:
+    """Stands before the slot of `Logprob.top`, and keeps each pair in 12 bytes, where Python's objects take 120."""
+
+    _PAIR = struct.Struct("<id")
+
+    def __init__(self, slot: Any) -> None:
+        self._slot = slot
+
+    def __get__(self, instance: Logprob | None, owner: type) -> Any:
+        return self if instance is None else tuple(self._PAIR.iter_unpack(self._slot.__get__(instance)))
+
+    def __set__(self, instance: Logprob, pairs: tuple[tuple[int, float], ...]) -> None:
+        self._slot.__set__(instance, b"".join([self._PAIR.pack(*pair) for pair in pairs]))
+
+
+Logprob.top = _Packed(vars(Logprob)["top"])  # type: ignore[assignment, misc]
 
 Finish = Literal["stop", "length"]
 

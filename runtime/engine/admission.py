@@ -5,12 +5,16 @@ from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.errors import ContextLengthError, RequestError
 from precast.runtime.request import Request, check_range
 
+MOST_STOP_TOKENS = 256
+
 
 class Admission:
     def __init__(self, manifest: Manifest, tokenizer: Tokenizer, context: int) -> None:
         self.context = context
         self.vocabulary = min(tokenizer.size, manifest.main.vocab_size)
         self.top_logprobs = manifest.main.limits.top_k
+        self._good_prompt: tuple[int, ...] = ()
+        """The last that passed, which the next choice is likely to share."""
 
     def check(self, request: Request) -> None:
         """Raise `RequestError` for a request that cannot run."""
@@ -22,13 +26,21 @@ class Admission:
         if len(request.prompt) + max(len(request.generated), request.max_tokens != 0) > self.context:
             raise ContextLengthError(len(request.prompt) + len(request.generated), self.context)
         vocabulary = self.vocabulary
-        given = {"prompt": request.prompt, "generated": request.generated, "logit_bias": request.sampling.logit_bias}
-        for name, ids in {**given, "stop_token_ids": request.stop_token_ids}.items():
+        given = {
+            "prompt": () if request.prompt is self._good_prompt else request.prompt,
+            "generated": request.generated,
+            "logit_bias": request.sampling.biases[0][-1:],
+            "stop_token_ids": request.stop_token_ids,
+        }
+        if len(request.stop_token_ids) > MOST_STOP_TOKENS:
+            raise RequestError(f"stop_token_ids may hold at most {MOST_STOP_TOKENS} ids.", "stop_token_ids")
+        for name, ids in given.items():
             for token in ids:
                 if not (isinstance(token, int) and 0 <= token < vocabulary):
                     raise RequestError(
                         f"{name} holds {token!r:.40}, but this model's token ids run from 0 to {vocabulary - 1}.", name
                     )
+        self._good_prompt = request.prompt
         if request.logprobs is not None:
             check_range("logprobs", request.logprobs, 0, self.top_logprobs)
         check_range("seed", request.seed, -(2**63), 2**64 - 1)

@@ -2,13 +2,12 @@
 
 import asyncio
 import atexit
-import functools
+import copy
 import logging
 import queue
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Generator
-from typing import TYPE_CHECKING
 
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.cache.sequence import Sequence
@@ -16,14 +15,11 @@ from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.engine.admission import Admission
 from precast.runtime.engine.loading import load
 from precast.runtime.engine.step import Result
-from precast.runtime.errors import GenerationError
+from precast.runtime.errors import GenerationError, PrecastError
 from precast.runtime.host.resources import return_freed_memory
 from precast.runtime.request import EngineStats, Request, Sampling, TokenEvent
-from precast.runtime.sampling.sampler import Guide
+from precast.runtime.sampling.remote import RemoteGuide, Workers
 from precast.runtime.settings import EngineSettings
-
-if TYPE_CHECKING:
-    from precast.runtime.sampling.grammar import Guides
 
 Deliver = Callable[[Result], None]
 
@@ -45,9 +41,10 @@ class Engine:
         self._description = loaded.description
         self.check = Admission(bundle.manifest, self.tokenizer, self.context).check
 
+        self._grammars = Workers(bundle.tokenizer_json, bundle.manifest.text.stop_tokens)
         self._lock = threading.Lock()
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._readers: dict[Sequence, tuple[asyncio.AbstractEventLoop | None, Deliver]] = {}
+        self._readers: dict[Sequence, tuple[asyncio.AbstractEventLoop | None, Deliver, RemoteGuide | None]] = {}
         self._stopped: str | None = None
         self._step_started: float | None = None
         self._thread = threading.Thread(target=self._serve, name="precast-engine", daemon=True)
@@ -92,9 +89,8 @@ class Engine:
         The engine never waits for a reader. What one leaves unread is at most one context of events.
         """
         self.check(request)
-        guide = await asyncio.to_thread(self._guide, request) if request.constraint else None
         results: asyncio.Queue[Result] = asyncio.Queue()
-        cancel = self._enqueue(request, guide, asyncio.get_running_loop(), results.put_nowait)
+        cancel = self._enqueue(request, asyncio.get_running_loop(), results.put_nowait)
         try:
             while not (event := _unwrap(await results.get())).finish:
                 yield event
@@ -114,9 +110,12 @@ class Engine:
             cancel()
 
     def submit(self, request: Request, deliver: Deliver) -> Callable[[], None]:
-        """Start a request, and return a function that cancels it. `deliver` runs on the engine's thread."""
+        """Start a request, and return a function that cancels it. `deliver` runs on the engine's thread.
+
+        It returns before any grammar is compiled, so the refusal of one is delivered.
+        """
         self.check(request)
-        return self._enqueue(request, self._guide(request), None, deliver)
+        return self._enqueue(request, None, deliver)
 
     def close(self) -> None:
         """Stop after the current step. Unfinished requests get an error."""
@@ -125,30 +124,34 @@ class Engine:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    @functools.cached_property
-    def _guides(self) -> "Guides":
-        from precast.runtime.sampling.grammar import Guides
-
-        return Guides(self.bundle, self.tokenizer)
-
-    def _guide(self, request: Request) -> Guide | None:
-        return self._guides.start(request.constraint, request.generated) if request.constraint else None
-
     def _enqueue(
-        self, request: Request, guide: Guide | None, loop: asyncio.AbstractEventLoop | None, deliver: Deliver
+        self, request: Request, loop: asyncio.AbstractEventLoop | None, deliver: Deliver
     ) -> Callable[[], None]:
         sequence = Sequence(request, self.context)
         with self._lock:
             if self._stopped is not None:
                 raise GenerationError(self._stopped)
-            self._readers[sequence] = (loop, deliver)
-        self._commands.put(lambda: self.core.add(sequence, guide))
+            guide = self._grammars.open(request) if request.constraint else None
+            self._readers[sequence] = (loop, deliver, guide)
+        if guide:
+            # No prompt is read for a grammar that will be refused.
+            guide.answer.add_done_callback(lambda _: self._commands.put(lambda: self._add(sequence, guide)))
+        else:
+            self._commands.put(lambda: self._add(sequence, None))
         return lambda: self._cancel(sequence)
+
+    def _add(self, sequence: Sequence, guide: RemoteGuide | None) -> None:
+        if guide and isinstance(refusal := guide.answer.result(), PrecastError):
+            self._deliver([(sequence, copy.copy(refusal))])
+        elif sequence in self._readers:
+            self.core.add(sequence, guide)
 
     def _cancel(self, sequence: Sequence) -> None:
         # No lock: the garbage collector may close a generator on any thread, at any point.
-        if self._readers.pop(sequence, None):
+        if reader := self._readers.pop(sequence, None):
             self._commands.put(lambda: self.core.remove(sequence))
+            if guide := reader[2]:
+                self._commands.put(guide.close)
 
     def _serve(self) -> None:
         reason = "The engine has been closed."
@@ -164,6 +167,7 @@ class Engine:
             self._stopped = reason
         self._deliver([(sequence, GenerationError(reason)) for sequence in self._readers.copy()])
         self.core.scheduler.cache.close()
+        self._grammars.close()
 
     def _obey(self) -> bool:
         """Take in arrivals and cancellations, sleeping while there is no work. Return False to stop."""
@@ -177,11 +181,13 @@ class Engine:
     def _deliver(self, results: list[tuple[Sequence, Result]]) -> None:
         by_loop: dict[asyncio.AbstractEventLoop, list[tuple[Sequence, Deliver, Result]]] = {}
         for sequence, result in results:
-            last = isinstance(result, GenerationError) or result.finish
+            last = isinstance(result, PrecastError) or result.finish
             reader = self._readers.pop(sequence, None) if last else self._readers.get(sequence)
             if reader is None:
                 continue
-            loop, deliver = reader
+            loop, deliver, guide = reader
+            if guide and last:
+                guide.close()
             if loop is None:
                 deliver(result)
             else:
@@ -201,6 +207,6 @@ def _hand_over(deliveries: list[tuple[Sequence, Deliver, Result]]) -> None:
 
 
 def _unwrap(result: Result) -> TokenEvent:
-    if isinstance(result, GenerationError):
+    if isinstance(result, PrecastError):
         raise result
     return result

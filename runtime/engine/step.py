@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +12,17 @@ from precast.runtime.device.logits import row_of
 from precast.runtime.engine.executor import Executor
 from precast.runtime.engine.scheduler import Scheduler
 from precast.runtime.engine.speculation import Drafter
-from precast.runtime.errors import GenerationError, PrecastError
+from precast.runtime.errors import GenerationError, PrecastError, RequestError
 from precast.runtime.request import Finish, Logprob, TokenEvent
+from precast.runtime.sampling.remote import RemoteGuide
 from precast.runtime.sampling.sampler import Guide, Sampler
 
-Result = TokenEvent | GenerationError
+Result = TokenEvent | PrecastError
 _Rows = tuple[list[tuple[Chunk, int]], Any]
 """The chunk and position of each of some rows of logits, and those rows."""
+
+_LEAST_PATIENCE, _MOST_PATIENCE = 0.002, 0.05
+"""Seconds. Between these, a step waits for grammars a quarter as long as the last one took."""
 
 _logger = logging.getLogger(__name__)
 
@@ -46,6 +51,10 @@ class EngineCore:
         self.drafted_tokens = 0
         self.accepted_tokens = 0
         self._samplers: dict[Sequence, Sampler] = {}
+        self._guides: dict[Sequence, Guide] = {}
+        self._awaited: dict[Sequence, RemoteGuide] = {}
+        """The guides that have been asked for a mask, until it is seen to have come."""
+        self._patience = _LEAST_PATIENCE
         self._results: list[tuple[Sequence, Result]] = []
         self._ending: dict[Sequence, bool] = {}
         """The sequences that this step ends, and whether their pages are suspect."""
@@ -62,6 +71,8 @@ class EngineCore:
         self._samplers[sequence] = Sampler(
             sequence.request, guide, self.executor.program.exp, self.token_bytes, self.stop_tokens, self.suppress_tokens
         )
+        if guide:
+            self._guides[sequence] = guide
         self.scheduler.add(sequence)
 
     def remove(self, sequence: Sequence, *, suspect: bool = False) -> None:
@@ -69,19 +80,40 @@ class EngineCore:
         if self._samplers.pop(sequence, None):
             self.scheduler.remove(sequence, suspect=suspect)
             self._apart.pop(sequence, None)
+            self._awaited.pop(sequence, None)
+            self._guides.pop(sequence, None)
             if self.drafter:
                 self.drafter.forget(sequence)
 
     def step(self) -> list[tuple[Sequence, Result]]:
+        self._await_masks()
         started = time.perf_counter()
         batch = self.scheduler.schedule()
         self._draft(batch)
         self._sample(self._execute(batch))
         results = self._commit(batch)
-        self.scheduler.pacer.record(batch, time.perf_counter() - started)
         for sequence in self.scheduler.cache.transfer(wait=not batch.chunks):
             self.scheduler.restart(sequence)
+        seconds = time.perf_counter() - started
+        self.scheduler.pacer.record(batch, seconds)
+        self._patience = min(_LEAST_PATIENCE + seconds / 4, _MOST_PATIENCE)
+        if self._awaited and not batch.chunks:
+            futures.wait([guide.answer for guide in self._awaited.values()], _LEAST_PATIENCE, futures.FIRST_COMPLETED)
         return results
+
+    def _await_masks(self) -> None:
+        """Pause each sequence whose mask is late. One that is paused already is not waited for again."""
+        for sequence, guide in list(self._awaited.items()):
+            sequence.paused = not (guide.answer.done() if sequence.paused else self._has_mask(guide))
+            if not sequence.paused:
+                del self._awaited[sequence]
+
+    def _has_mask(self, guide: RemoteGuide) -> bool:
+        if not guide.answer.done() and self._patience > 0:
+            started = time.perf_counter()
+            futures.wait([guide.answer], self._patience)
+            self._patience -= time.perf_counter() - started
+        return guide.answer.done()
 
     def _draft(self, batch: Batch) -> None:
         if self.drafter:
@@ -143,6 +175,9 @@ class EngineCore:
             if position >= chunk.stop and tokens[position] != chunk.draft[position - chunk.stop]:
                 # These logits follow a rejected draft token.
                 return
+            if sequence in self._awaited and not self._has_mask(self._awaited[sequence]):
+                # They follow an accepted one, and are computed again once the mask has come.
+                return
         sampler = self._samplers[sequence]
         ranks = max(0 if scoring else sampler.top_k, request.logprobs or 0)
         row = row_of(self.executor.program, logits, index, self.vocabulary, ranks)
@@ -163,6 +198,10 @@ class EngineCore:
             self._emit(sequence, token, logprob, "stop")
         else:
             self._emit(sequence, token, logprob, "length" if len(tokens) >= sequence.limit else None)
+        if (guide := self._guides.get(sequence)) and sequence not in self._ending:
+            guide.advance(token)
+            if isinstance(guide, RemoteGuide):
+                self._awaited[sequence] = guide
 
     def _commit(self, batch: Batch) -> list[tuple[Sequence, Result]]:
         for chunk in batch.chunks:
@@ -200,5 +239,6 @@ class EngineCore:
             if not isinstance(error, PrecastError):
                 _logger.error("A request failed.", exc_info=error)
             message = str(error) if isinstance(error, PrecastError) else f"The request failed: {error!r}"
-            self._results.append((sequence, GenerationError(message)))
+            kind = RequestError if isinstance(error, RequestError) else GenerationError
+            self._results.append((sequence, kind(message)))
         self._ending[sequence] = suspect or self._ending.get(sequence, False)

@@ -1,57 +1,71 @@
 """Turns a `Constraint` into the tokens that may come next, with llguidance."""
 
-import threading
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+import re
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
-from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.chat import schemas
 from precast.runtime.chat.dialects.parsers import ReasoningSplitter
 from precast.runtime.chat.tokenizer import Detokenizer, Tokenizer
-from precast.runtime.errors import GenerationError, RequestError
+from precast.runtime.errors import RequestError
 from precast.runtime.request import Constraint, Reasoning
 from precast.runtime.sampling.sampler import Guide
 
 Mask = NDArray[np.bool_]
 
 _LONGEST_CHARACTER = 4
-_LONGEST_MESSAGE = 600
+_LONGEST_MESSAGE = 300
 _TRIAL_TOKENS = 4
-_STACK_PER_CHARACTER = 2048
-"""Bytes. The densest chains tried took 1,700 of stack and heap together. Only what is used costs memory."""
-
-_stack_size_lock = threading.Lock()
+_LIMITS = llguidance.LLParserLimits(
+    # Each optional property of an object is a few items in a row, and the defaults stop short of 500.
+    max_items_in_row=100_000,
+    step_max_items=5_000_000,
+    step_lexer_fuel=2_000_000,
+    verbose_errors=False,
+)
+_TOO_COMPLEX = "it is too large or too complex. Simplify it"
+_CAUSES = {
+    r"\ANoExtension": "nothing can come next",
+    r"oneOf constraints": "the alternatives of a `oneOf` may overlap. Use `anyOf`",
+    r"fuel|too big|[Tt]oo many|TooComplex|Current row|schema too large|stack level|panic|Unable to det": _TOO_COMPLEX,
+}
+"""Our words for those of llguidance's errors that speak of its own workings."""
 
 
 class Guides:
-    """Builds guides for one model, from any thread."""
+    """Builds guides for one model. Their work has no bound, so the engine runs them through `remote.py`."""
 
-    def __init__(self, bundle: Bundle, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, stop_tokens: Sequence[int]) -> None:
         self._tokenizer = tokenizer
-        self._stop_tokens = bundle.manifest.text.stop_tokens
-        self._lock = threading.Lock()
-        self._vocabulary: _Vocabulary | None = None
+        self._stop_tokens = stop_tokens
 
-    def start(self, constraint: Constraint, generated: Sequence[int] = ()) -> Guide | None:
-        """Return a guide for an answer that begins with `generated`. A grammar that cannot be enforced is refused."""
-        with self._lock:
-            if self._vocabulary is None:
-                self._vocabulary = _Vocabulary(self._tokenizer, self._stop_tokens)
-        grammar = None if constraint.grammar is None else _compile(self._vocabulary, constraint.grammar)
-        guide: Guide | None = grammar
-        if constraint.reasoning is not None:
-            guide = _ReasoningGuide(self._vocabulary, constraint.reasoning, grammar)
-        if guide is None:
-            return None
-        try:
-            for token in generated:
-                guide.advance(token)
-        except GenerationError as error:
-            raise RequestError(f"The answer so far does not fit its constraint. {error}") from None
+    @cached_property
+    def _vocabulary(self) -> "_Vocabulary":
+        return _Vocabulary(self._tokenizer, self._stop_tokens)
+
+    def prepare(self, closing: str) -> None:
+        """Make now what depends only on the vocabulary, and on the marker that closes reasoning."""
+        self._vocabulary.newlines  # noqa: B018
+        for length in range(len(closing)):
+            self._vocabulary.inside_reasoning(closing, closing[:length])
+
+    def compile(self, constraint: Constraint, stop_token_ids: Sequence[int] = ()) -> Callable[[], Guide]:
+        """Return a function that starts a guide. A grammar that cannot be enforced is refused."""
+        vocabulary, reasoning, stops = self._vocabulary, constraint.reasoning, list(stop_token_ids)
+        grammar = None if constraint.grammar is None else _compile(vocabulary, constraint.grammar, stops)
+        if reasoning is not None:
+            return lambda: _ReasoningGuide(vocabulary, reasoning, grammar, stops)
+        return grammar.copy if grammar else _FreeGuide
+
+    def start(self, constraint: Constraint, generated: Sequence[int] = ()) -> Guide:
+        """Return a guide for one answer, which begins with `generated`."""
+        guide = self.compile(constraint)()
+        for token in generated:
+            guide.advance(token)
         return guide
 
 
@@ -109,73 +123,86 @@ class _Vocabulary:
         return mask
 
 
-def _compile(vocabulary: _Vocabulary, grammar: str) -> "_GrammarGuide":
-    """Compile on a thread with a stack to match the grammar.
-
-    llguidance recurses once for each rule or `$ref` of a chain, and running out of stack would end the process.
-    """
-    with ThreadPoolExecutor(1) as thread:
-        with _stack_size_lock:
-            usual = threading.stack_size(2**20 * (8 + len(grammar) * _STACK_PER_CHARACTER // 2**20))
-            try:
-                compiled = thread.submit(
-                    llguidance.LLMatcher,
-                    vocabulary.trie,
-                    llguidance.LLMatcher.grammar_from_lark(grammar),
-                    log_level=0,
-                    limits=llguidance.LLParserLimits(verbose_errors=False),
-                )
-            finally:
-                threading.stack_size(usual)
-        guide = _GrammarGuide(compiled.result(), len(vocabulary.tokens))
+def _compile(vocabulary: _Vocabulary, grammar: str, stops: list[int]) -> "_GrammarGuide":
+    lark = llguidance.LLMatcher.grammar_from_lark(grammar)
+    matcher = llguidance.LLMatcher(vocabulary.trie, lark, log_level=0, limits=_LIMITS)
+    if matcher.is_error():
+        raise _refusal(matcher.get_error(), grammar)
+    guide = _GrammarGuide(matcher, vocabulary, stops)
     # Some grammars prove too costly, or match nothing, only in use. Where no choice is left, that can be found now.
     trial = guide.copy()
-    try:
-        for _ in range(_TRIAL_TOKENS):
-            if len(allowed := np.flatnonzero(trial.allowed())) != 1:
-                break
-            trial.advance(int(allowed[0]))
-    except GenerationError as error:
-        raise RequestError(str(error)) from None
+    for _ in range(_TRIAL_TOKENS):
+        if len(allowed := np.flatnonzero(trial.allowed())) != 1:
+            break
+        trial.advance(int(allowed[0]))
     return guide
 
 
+def _refusal(error: str, grammar: str = "") -> RequestError:
+    """Word an error of llguidance's, which may quote a whole schema or the parser's state."""
+    cause, subject = error.strip().partition("\n")[0], "The schema, regex or grammar"
+    if place := re.match(r"at (\d+)\(\d+\): (failed to compile JSON schema: )?", cause):
+        line = grammar.split("\n")[int(place[1]) - 1 :][:1]
+        if named := line and schemas.subject_of(line[0]):
+            cause, subject = cause[place.end() :], f"The schema of {named}"
+    if "regex parse error" in error and (detail := re.search(r"^error: (.*)", error, re.MULTILINE)):
+        cause = f"a regex is not valid ({detail[1]})"
+    cause = next((ours for theirs, ours in _CAUSES.items() if re.search(theirs, cause)), cause)
+    return RequestError(f"{subject} cannot be enforced: {cause[:_LONGEST_MESSAGE]}.")
+
+
+class _FreeGuide:
+    def allowed(self) -> None:
+        return None
+
+    def advance(self, token: int) -> None:
+        pass
+
+
 class _GrammarGuide:
-    def __init__(self, matcher: llguidance.LLMatcher, size: int) -> None:
-        self._matcher = matcher
-        self._size = size
+    """Copies share a parser until they advance, so that a choice costs nothing while it waits or reasons."""
+
+    def __init__(self, matcher: llguidance.LLMatcher, vocabulary: _Vocabulary, stops: list[int]) -> None:
+        self._matcher = self._unused = matcher
+        self._vocabulary = vocabulary
+        self._stops = stops
 
     def copy(self) -> "_GrammarGuide":
-        return _GrammarGuide(self._matcher.deep_copy(), self._size)
+        """Return a guide at the start of the grammar."""
+        return _GrammarGuide(self._unused, self._vocabulary, self._stops)
 
     def allowed(self) -> Mask:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
-            raise self._failure()
-        return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
+            raise _refusal(self._matcher.get_error())
+        mask = np.unpackbits(bits, count=len(self._vocabulary.tokens), bitorder="little").view(np.bool_)
+        mask[self._stops] |= mask[self._vocabulary.eos_token_id]
+        return mask
 
     def advance(self, token: int) -> None:
-        if not self._matcher.consume_token(token):
-            raise self._failure()
+        if not self._own().consume_token(token):
+            error = self._matcher.get_error()
+            raise _refusal("the answer so far does not fit it" if "satisfy the grammar" in error else error)
 
     def try_advance(self, token: int) -> bool:
-        return self._matcher.try_consume_tokens([token]) == 1
+        return self._own().try_consume_tokens([token]) == 1
 
-    def _failure(self) -> GenerationError:
-        # llguidance quotes the offending line of the grammar, which may be a whole schema.
-        cause = self._matcher.get_error().strip().partition("\n")[0][:_LONGEST_MESSAGE]
-        cause = "nothing can come next" if cause.startswith("NoExtension") else cause
-        return GenerationError(f"The schema, regex or grammar cannot be enforced: {cause}")
+    def _own(self) -> llguidance.LLMatcher:
+        if self._matcher is self._unused:
+            self._matcher = self._unused.deep_copy()
+        return self._matcher
 
 
 class _ReasoningGuide:
     """Leaves reasoning free until its budget is spent, and holds the grammar back until the answer begins."""
 
-    def __init__(self, vocabulary: _Vocabulary, reasoning: Reasoning, grammar: _GrammarGuide | None) -> None:
+    def __init__(
+        self, vocabulary: _Vocabulary, reasoning: Reasoning, grammar: _GrammarGuide | None, stops: list[int]
+    ) -> None:
         self._vocabulary = vocabulary
         self._reasoning = reasoning
-        self._grammar = grammar
-        self._unused_grammar = grammar.copy() if grammar else None
+        self._grammar = grammar.copy() if grammar else None
+        self._special_stops = list(vocabulary.tokenizer.special.intersection(stops))
         self._splitter = ReasoningSplitter(reasoning)
         markers = vocabulary.tokenizer.special_tokens((reasoning.opening, reasoning.closing))
         self._detokenizer = Detokenizer(vocabulary.tokenizer, shown=markers)
@@ -183,11 +210,6 @@ class _ReasoningGuide:
         self._fits_grammar = True
         """Whether the tokens that may yet turn out to be the opening could also be the start of the answer."""
         self._just_closed = False
-        if grammar is not None:
-            # Made now, away from the engine's thread.
-            vocabulary.newlines  # noqa: B018
-            for length in range(len(reasoning.closing)):
-                vocabulary.inside_reasoning(reasoning.closing, reasoning.closing[:length])
 
     def allowed(self) -> Mask | None:
         vocabulary, phase, so_far = self._vocabulary, self._splitter.phase, self._splitter.marker_so_far
@@ -196,7 +218,7 @@ class _ReasoningGuide:
         if self._grammar is None:
             return None
         if phase == "reasoning":
-            return vocabulary.inside_reasoning(self._reasoning.closing, so_far)
+            return vocabulary.inside_reasoning(self._reasoning.closing, so_far) & ~vocabulary.only(self._special_stops)
         if phase == "answer":
             return self._grammar.allowed() | vocabulary.newlines if self._just_closed else self._grammar.allowed()
         opening = vocabulary.only([vocabulary.first_token(self._reasoning.opening.removeprefix(so_far))])
@@ -213,7 +235,7 @@ class _ReasoningGuide:
         if self._splitter.phase == "undecided":
             self._fits_grammar = self._fits_grammar and self._grammar.try_advance(token)
         elif self._splitter.phase == "reasoning":
-            self._grammar = self._unused_grammar
+            self._grammar = self._grammar.copy()
         elif not (just_closed and self._vocabulary.newlines[token]):
             self._grammar.advance(token)
 

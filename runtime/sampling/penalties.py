@@ -1,8 +1,10 @@
 """Changes to single logits: `logit_bias`, and the penalties on repeating what came before."""
 
+import re
 from array import array
 from collections import Counter
 from collections.abc import Callable
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +16,9 @@ _LARGEST_LOGIT = 1e30
 _DRY_LONGEST_EXCESS = 64
 """DRY stops counting this many tokens past its allowed length."""
 
+_breaking: WeakValueDictionary[object, NDArray[np.int8]] = WeakValueDictionary()
+"""By breakers and vocabulary: 1 for a token that holds one, 0 for another, and -1 until that is needed."""
+
 
 class Penalties:
     """Its counts only save time: they follow from the tokens, however those came to be."""
@@ -21,15 +26,10 @@ class Penalties:
     def __init__(self, sampling: Sampling, prompt_tokens: int, token_bytes: Callable[[int], bytes]) -> None:
         self._sampling = sampling
         self._prompt_tokens = prompt_tokens
-        self._token_bytes = token_bytes
-        self._biased = np.array(list(sampling.logit_bias), np.intp)
-        self._biases = np.array(list(sampling.logit_bias.values()), np.float64)
-        self._breakers = [text.encode(errors="surrogatepass") for text in sampling.dry_sequence_breakers]
         self._counted = 0
-        self._seen: set[int] = set()
+        self._seen: NDArray[np.bool_] | None = None
         self._answer: Counter[int] = Counter()
-        self._unbroken = 0
-        self._tail = b""
+        self._dry = _Dry(sampling, token_bytes) if sampling.dry_multiplier else None
 
     @staticmethod
     def needed(sampling: Sampling) -> bool:
@@ -43,62 +43,90 @@ class Penalties:
 
     def apply(self, logits: Floats, tokens: "array[int]") -> None:
         sampling = self._sampling
-        self._count(tokens)
         if sampling.logit_bias:
-            _store(logits, self._biased, logits[self._biased] + self._biases)
+            ids, biases = map(np.asarray, sampling.biases)
+            _store(logits, ids, logits[ids] + biases)
         if sampling.repetition_penalty != 1:
-            ids = np.fromiter(self._seen, np.intp, len(self._seen))
+            if self._seen is None:
+                self._seen = np.zeros(len(logits), np.bool_)
+            self._seen[np.asarray(tokens[self._counted :])] = True
+            ids = np.flatnonzero(self._seen)
             values = logits[ids].astype(np.float64)
             penalty = sampling.repetition_penalty
             _store(logits, ids, np.where(values < 0, values * penalty, values / penalty))
         if sampling.presence_penalty or sampling.frequency_penalty:
+            self._answer.update(tokens[max(self._counted, self._prompt_tokens) :])
             ids = np.fromiter(self._answer, np.intp, len(self._answer))
             counts = np.fromiter(self._answer.values(), np.float64, len(ids))
             _store(logits, ids, logits[ids] - (counts * sampling.frequency_penalty + sampling.presence_penalty))
-        if sampling.dry_multiplier and (penalties := self._dry(tokens)):
-            ids = np.fromiter(penalties, np.intp, len(penalties))
-            _store(logits, ids, logits[ids] - np.fromiter(penalties.values(), np.float64, len(ids)))
-
-    def _count(self, tokens: "array[int]") -> None:
-        self._seen.update(tokens[self._counted :])
-        self._answer.update(tokens[max(self._counted, self._prompt_tokens) :])
-        if self._sampling.dry_multiplier:
-            longest = max(map(len, self._breakers), default=0)
-            # No repeat that counts reaches further back than this, and no breaker that would cut one.
-            reach = self._sampling.dry_allowed_length + _DRY_LONGEST_EXCESS + longest
-            for token in tokens[max(self._counted, len(tokens) - reach) :]:
-                text = self._tail + self._token_bytes(token)
-                ends_here = (text.find(each, max(0, len(self._tail) - len(each) + 1)) >= 0 for each in self._breakers)
-                self._unbroken = 0 if any(ends_here) else self._unbroken + 1
-                self._tail = text[max(0, len(text) - longest) :]
+        if self._dry:
+            self._dry.apply(logits, tokens)
         self._counted = len(tokens)
 
-    def _dry(self, tokens: "array[int]") -> dict[int, float]:
-        """Penalize each token that would lengthen a repeat, by `multiplier * base ** (length - allowed_length)`."""
-        sampling = self._sampling
-        window = len(tokens) if sampling.dry_penalty_last_n < 0 else min(len(tokens), sampling.dry_penalty_last_n)
-        longest = min(self._unbroken, window, sampling.dry_allowed_length + _DRY_LONGEST_EXCESS)
-        if longest < sampling.dry_allowed_length:
-            return {}
-        history = np.array(tokens[len(tokens) - window :], np.int32)
-        penalties: dict[int, float] = {}
-        penalty = float(sampling.dry_multiplier)
-        # The positions that follow an earlier copy of the last `length` tokens.
-        followers = np.flatnonzero(history[:-1] == history[-1]) + 1
-        for length in range(1, longest + 1):
-            followers = followers[followers >= length]
-            followers = followers[history[followers - length] == history[-length]]
-            if not len(followers):
+
+class _Dry:
+    """Penalizes each token that would lengthen a repeat, by `multiplier * base ** (length - allowed_length)`.
+
+    Each new token costs one pass over the history, however long the repeats are.
+    """
+
+    def __init__(self, sampling: Sampling, token_bytes: Callable[[int], bytes]) -> None:
+        self._sampling = sampling
+        self._token_bytes = token_bytes
+        self._breakers = tuple(text.encode(errors="surrogatepass") for text in sampling.dry_sequence_breakers)
+        self._any_breaker = re.compile(b"|".join(map(re.escape, self._breakers)) or b"(?!)")
+        self._breaking: NDArray[np.int8] | None = None
+        self._longest = sampling.dry_allowed_length + _DRY_LONGEST_EXCESS
+        # Multiplied out, because `pow` rounds differently from one C library to the next.
+        self._penalties = np.cumprod([float(sampling.dry_multiplier), *[sampling.dry_base] * _DRY_LONGEST_EXCESS])
+        self._repeats = np.zeros(0, np.int16)
+        """For each distance, how many of the last tokens are the same as those that far before them."""
+
+    def apply(self, logits: Floats, tokens: "array[int]") -> None:
+        allowed, last_n = self._sampling.dry_allowed_length, self._sampling.dry_penalty_last_n
+        window = len(tokens) if last_n < 0 else min(len(tokens), last_n)
+        recent = np.array(tokens, np.int32)[::-1].copy()
+        self._measure(recent)
+        distances = np.flatnonzero(self._repeats[:window] >= allowed)
+        if not len(distances):
+            return
+        lengths = np.minimum(self._repeats[distances], window - distances)
+        lengths = np.minimum(lengths, self._unbroken(tokens, int(lengths.max())))
+        longest = np.zeros(len(logits), np.int16)
+        np.maximum.at(longest, recent[distances - 1], lengths.astype(np.int16))
+        ids = np.flatnonzero(longest >= allowed)
+        if self._breaking is None:
+            key = (self._breakers, self._token_bytes, len(logits))
+            self._breaking = _breaking.setdefault(key, np.full(len(logits), -1, np.int8))
+        for token in ids[self._breaking[ids] < 0].tolist():
+            self._breaking[token] = bool(self._any_breaker.search(self._token_bytes(token)))
+        ids = ids[self._breaking[ids] == 0]
+        _store(logits, ids, logits[ids] - self._penalties[longest[ids] - allowed])
+
+    def _measure(self, recent: NDArray[np.int32]) -> None:
+        """Bring `_repeats` up to date with the history, which is given newest first."""
+        size, known = len(recent), self._repeats
+        repeats, same = np.zeros(size, np.int16), np.ones(size, np.bool_)
+        same[0] = False
+        for back in range(min(size - len(known), self._longest)):
+            same[size - back :] = False
+            same[: size - back] &= recent[back:] == recent[back]
+            if not same.any():
                 break
-            if length >= sampling.dry_allowed_length:
-                penalties.update(dict.fromkeys(np.unique(history[followers]).tolist(), penalty))
-                # Multiplied out, because `pow` rounds differently from one C library to the next.
-                penalty *= sampling.dry_base
-        return {
-            token: penalty
-            for token, penalty in penalties.items()
-            if not any(breaker in self._token_bytes(token) for breaker in self._breakers)
-        }
+            repeats += same
+        repeats[: len(known)] += known * same[: len(known)]
+        self._repeats = np.minimum(repeats, self._longest)
+
+    def _unbroken(self, tokens: "array[int]", most: int) -> int:
+        """Count the last tokens, up to `most`, that follow the one in which a breaker last ended."""
+        reach = most + max(map(len, self._breakers), default=0)
+        pieces = [self._token_bytes(token) for token in tokens[-reach:]]
+        text = b"".join(pieces)
+        ends = [at + len(breaker) for breaker in self._breakers if (at := text.rfind(breaker)) >= 0]
+        if not ends:
+            return most
+        ends_of_tokens = np.cumsum(list(map(len, pieces)))
+        return min(most, len(pieces) - 1 - int(ends_of_tokens.searchsorted(max(ends))))
 
 
 def _store(logits: Floats, ids: NDArray[np.intp], values: NDArray[np.floating]) -> None:

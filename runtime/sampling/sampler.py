@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from precast.runtime.device.arrays import Floats
 from precast.runtime.device.logits import Row
-from precast.runtime.errors import GenerationError
+from precast.runtime.errors import RequestError
 from precast.runtime.request import Request, Sampling
 from precast.runtime.sampling.penalties import Penalties
 
@@ -69,7 +69,6 @@ class Sampler:
         self._penalties = None
         if Penalties.needed(request.sampling):
             self._penalties = Penalties(request.sampling, len(request.prompt), token_bytes)
-        self._guided = len(request.prompt) + len(request.generated)
         self.top_k = 0
         """How many of the largest logits decide a pick, or 0 where any of them may."""
         if not (self._penalties or guide or suppress_tokens or request.min_tokens):
@@ -86,9 +85,6 @@ class Sampler:
         if self._penalties:
             self._penalties.apply(logits, tokens)
         if self._guide:
-            for token in tokens[self._guided :]:
-                self._guide.advance(token)
-            self._guided = len(tokens)
             allowed = self._guide.allowed()
             if allowed is not None:
                 np.copyto(logits, -np.inf, where=~allowed[: len(logits)])
@@ -100,7 +96,7 @@ class Sampler:
         if self._penalties or self._guide or banned:
             best = int(logits.argmax())
             if logits[best] == -np.inf:
-                raise GenerationError("The constraint allows no token here. Check that its grammar can be completed.")
+                raise RequestError("The constraint allows no token here. Check that its grammar can be completed.")
         if request.sampling.temperature < _COLDEST:
             return best
 

@@ -1,7 +1,6 @@
 """Small tokenizers of both families, in the format of tokenizer.json."""
 
 import json
-from types import SimpleNamespace
 
 from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.sampling.grammar import Guides
@@ -75,8 +74,7 @@ def sentencepiece(special=(), plain=()):
 
 
 def guides_for(tokenizer):
-    bundle = SimpleNamespace(manifest=SimpleNamespace(text=SimpleNamespace(stop_tokens=(END,))))
-    return Guides(bundle, tokenizer)
+    return Guides(tokenizer, (END,))
 
 
 def speak(tokenizer, guide, script):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from precast.runtime.cache.sequence import Chunk, Move, Sequence
-from precast.runtime.errors import GenerationError
+from precast.runtime.errors import GenerationError, RequestError
 from precast.runtime.request import Sampling
 from support.fake_model import STOP_TOKENS, VOCABULARY, bits, fake_core, request_for, run_together, tokens_from
 
@@ -89,11 +89,11 @@ BAD = 45
 NEIGHBOURS = [request_for(tokens_from(seed, 20), sampling=Sampling(logit_bias={BAD: -100})) for seed in range(2)]
 
 
-def run_between_neighbours(core, request, guide=None):
+def run_between_neighbours(core, request, guide=None, error=GenerationError):
     before, results, after = run_together(core, [NEIGHBOURS[0], request, NEIGHBOURS[1]], guides=[None, guide, None])
     assert [bits(before), bits(after)] == [bits(alone(neighbour)) for neighbour in NEIGHBOURS]
     assert all_pages_are_back(core)
-    assert isinstance(results[-1], GenerationError)
+    assert isinstance(results[-1], error)
     return results
 
 
@@ -137,7 +137,7 @@ def test_a_guide_that_raises_fails_one_request():
 
 
 def test_a_guide_that_allows_nothing_fails_one_request():
-    (error,) = run_between_neighbours(fake_core(), request_for([1]), Only([-1]))
+    (error,) = run_between_neighbours(fake_core(), request_for([1]), Only([-1]), RequestError)
     assert "allows no token" in str(error)
 
 
