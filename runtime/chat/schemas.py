@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import llguidance
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance import gbnf_to_lark as gbnf
 
 from precast.runtime.chat.messages import Schema
 from precast.runtime.chat.subset import Subset, resolve
@@ -115,7 +115,30 @@ def regex_grammar(regex: str) -> str:
 def written_grammar(text: str) -> str:
     """Take a grammar in Lark or in GBNF."""
     try:
-        return any_to_lark(text)
+        if gbnf.is_lark_syntax(text):
+            return text
+        rules = _dependencies_first(gbnf.GrammarParser().parse(text))
+        gbnf.resolve(rules)
+        return "\n".join(map(str, rules.values()))
     except Exception as error:
         # The converter raises plain `Exception`, and runs into Python's own errors on some malformed text.
         raise RequestError(f"The grammar is neither Lark nor valid GBNF: {error}", "grammar") from None
+
+
+def _dependencies_first(rules: dict[str, gbnf.RuleNode]) -> dict[str, gbnf.RuleNode]:
+    """Order rules so that `resolve` finds every terminal in one pass. It makes a pass for each link that points on."""
+    ordered: dict[str, gbnf.RuleNode] = {}
+    entered: set[str] = set()
+    pending: list[tuple[gbnf.ASTNode, bool]] = [(rule, False) for rule in rules.values()]
+    while pending:
+        node, leaving = pending.pop()
+        if isinstance(node, gbnf.RuleRefNode):
+            pending += [(rules[node.name], False)] if node.name in rules else []
+        elif not isinstance(node, gbnf.RuleNode):
+            pending += ((child, False) for child in node.children())
+        elif leaving:
+            ordered[node.name] = node
+        elif node.name not in entered:
+            entered.add(node.name)
+            pending += [(node, True), (node.alternatives, False)]
+    return ordered

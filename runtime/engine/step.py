@@ -54,6 +54,8 @@ class EngineCore:
         self._guides: dict[Sequence, Guide] = {}
         self._awaited: dict[Sequence, RemoteGuide] = {}
         """The guides that have been asked for a mask, until it is seen to have come."""
+        self._late: set[Sequence] = set()
+        """Those that keep their place but sit this step out, for want of a mask."""
         self._patience = _LEAST_PATIENCE
         self._results: list[tuple[Sequence, Result]] = []
         self._ending: dict[Sequence, bool] = {}
@@ -89,6 +91,7 @@ class EngineCore:
         self._await_masks()
         started = time.perf_counter()
         batch = self.scheduler.schedule()
+        batch.chunks = [chunk for chunk in batch.chunks if not (chunk.sequence in self._late and chunk.samples)]
         self._draft(batch)
         self._sample(self._execute(batch))
         results = self._commit(batch)
@@ -102,11 +105,13 @@ class EngineCore:
         return results
 
     def _await_masks(self) -> None:
-        """Pause each sequence whose mask is late. One that is paused already is not waited for again."""
-        for sequence, guide in list(self._awaited.items()):
-            sequence.paused = not (guide.answer.done() if sequence.paused else self._has_mask(guide))
-            if not sequence.paused:
-                del self._awaited[sequence]
+        """Wait a little for the masks that were asked for. One that is late already is not waited for again."""
+        self._awaited = {
+            sequence: guide
+            for sequence, guide in self._awaited.items()
+            if not (guide.answer.done() if sequence in self._late else self._has_mask(guide))
+        }
+        self._late = set(self._awaited)
 
     def _has_mask(self, guide: RemoteGuide) -> bool:
         if not guide.answer.done() and self._patience > 0:

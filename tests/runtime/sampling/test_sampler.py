@@ -166,6 +166,17 @@ def test_dry_matches_its_definition(tokens, allowed, last_n):
     assert penalized(sampling, tokens) == pytest.approx(dry_by_definition(tokens, sampling), rel=1e-6)
 
 
+@settings(derandomize=True, deadline=None, max_examples=50)
+@given(pieces=st.lists(st.lists(st.sampled_from([0, 0, 0, 0, 1, 7]), min_size=1, max_size=4), min_size=5, max_size=15))
+def test_dry_kept_up_as_tokens_come_matches_its_definition(pieces):
+    sampling, tokens = Sampling(dry_multiplier=0.8), array("i")
+    penalties = Penalties(sampling, 1, lambda token: b"abcdefg\n"[token : token + 1])
+    for piece in pieces:
+        tokens.extend(piece)
+        penalties.apply(logits := np.zeros(8, np.float32), tokens)
+        assert logits.tolist() == pytest.approx(dry_by_definition(tokens, sampling), rel=1e-6)
+
+
 def test_a_dry_breaker_may_span_tokens():
     tokens = [0, 1, 2, 3, 4, 5, 0, 1, 2, 3, 4]
     for breakers, length in [((), 5), (("ab",), 3), (("bc", "zz"), 2), (("ac",), 5)]:
