@@ -101,8 +101,9 @@ class _Vocabulary:
 
     def first_token(self, marker: str) -> int:
         """Return the token with which a marker, or the rest of one, starts."""
-        special = self.tokenizer.special_token(marker)
-        return self(marker.encode())[0] if special is None else special
+        specials = {self.tokenizer.added[token]: token for token in self.tokenizer.special_tokens([marker])}
+        at, name = min(((marker.index(name), name) for name in specials), default=(len(marker), ""))
+        return specials[name] if at == 0 else self(marker[:at].encode())[0]
 
     def only(self, tokens: Sequence[int]) -> Mask:
         mask = np.zeros(len(self.tokens), np.bool_)

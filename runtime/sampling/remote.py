@@ -202,7 +202,7 @@ class _Forker:
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "precast.runtime.sampling.worker"],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 env={**os.environ, **settings, "PYTHONPATH": os.pathsep.join(sys.path)},
                 # Out of reach of Ctrl-C, which is this process's to handle.
