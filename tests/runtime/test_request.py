@@ -17,7 +17,7 @@ def admission():
 
 def test_a_logprob_is_small_and_still_a_plain_dataclass():
     tracemalloc.start()
-    kept = [Logprob(-0.1, tuple((1000 + rank, -0.1 * rank) for rank in range(20))) for _ in range(2000)]
+    kept = [Logprob(-0.1, [(1000 + rank, -0.1 * rank) for rank in range(20)]) for _ in range(2000)]
     size, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert size < 500 * len(kept)
