@@ -11,7 +11,7 @@ from precast.cli.main import printable
 from precast.runtime.bundle.bundle import Bundle, StaleLibraryError, chosen_variant
 from precast.runtime.bundle.files import Contents
 from precast.runtime.bundle.manifest import CHAT_TEMPLATE, MANIFEST, CacheGroup, Manifest, TensorFormat
-from precast.runtime.bundle.rebuild import has_compiler
+from precast.runtime.bundle.on_demand import has_compiler
 from precast.runtime.device.program import open_gpu
 from precast.runtime.errors import BundleError
 from precast.runtime.host.resources import format_bytes

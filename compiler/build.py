@@ -102,13 +102,19 @@ class Build:
         self._source, self._folder, self._progress = source, folder, progress
         self._aim_at(target)
         try:
-            self._network = source.network.with_cache(kv_dtype) if kv_dtype else source.network
-            components = self._network.describe(self._target.device)
+            if kv_dtype:
+                source.network = source.network.with_cache(kv_dtype)
+            components = source.network.describe(self._target.device)
         except (ConfigError, CompileError) as error:
             raise CompileError(f"Cannot compile {source.name}. {error}") from None
-        for note in self._network.notes():
+        for note in source.network.notes():
             progress.say(note)
-        stop_tokens = tuple(token for token in source.text.stop_tokens if token < components.main.vocab_size)
+        tensors = source.plan()
+        self._network = source.network
+        stop_tokens, suppressed = (
+            tuple(token for token in tokens if token < components.main.vocab_size)
+            for tokens in (source.text.stop_tokens, source.text.suppress_tokens)
+        )
         self._manifest = Manifest(
             format_version=FORMAT_VERSION,
             abi_version=ABI_VERSION,
@@ -118,8 +124,8 @@ class Build:
             quantization=source.quantization,
             target=self._target,
             components=components,
-            text=replace(source.text, stop_tokens=stop_tokens),
-            tensors=source.plan(),
+            text=replace(source.text, stop_tokens=stop_tokens, suppress_tokens=suppressed),
+            tensors=tensors,
             files={},
         )
 

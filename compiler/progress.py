@@ -1,5 +1,6 @@
 """What a compile says about itself, on stderr."""
 
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,13 @@ class Progress:
     def say(self, message: str) -> None:
         if self.shown:
             print(message, file=sys.stderr, flush=True)
+
+    def warn(self, message: str) -> None:
+        """Say that part of a source is not followed. A program that shows no progress gets that in its log."""
+        if self.shown:
+            self.say(message)
+        else:
+            logging.getLogger("precast").warning(message)
 
     @contextmanager
     def bar(self, description: str, total: int) -> Iterator[Callable[[int], None]]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 from msgspec.structs import replace
 
 from precast.compiler.checkpoints import is_gguf, open_checkpoint
-from precast.compiler.checkpoints.base import Checkpoint
+from precast.compiler.checkpoints.base import Checkpoint, with_fields
 from precast.compiler.checkpoints.encoders import EncoderRepository
 from precast.compiler.checkpoints.lora import Adapter, MergedCheckpoint
 from precast.compiler.networks import DecoderNetwork, Network, OnnxNetwork, network_of
@@ -42,7 +42,7 @@ class Source(ABC):
 
     @abstractmethod
     def plan(self) -> tuple[Tensor, ...]:
-        """Choose each tensor's format. This may download the weights."""
+        """Choose each tensor's format. This may download the weights, which may correct `config` and `network`."""
 
     @abstractmethod
     def encode(self, tensors: Sequence[Tensor]) -> Iterator[memoryview]:
@@ -52,7 +52,10 @@ class Source(ABC):
 class CheckpointSource(Source):
     network: DecoderNetwork
 
-    def __init__(self, checkpoint: Checkpoint, quant: Quantization, calibration: Calibration) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, quant: Quantization, calibration: Calibration, progress: Progress
+    ) -> None:
+        self._progress = progress
         self._checkpoint, self._quant, self._calibration = checkpoint, quant, calibration
         self._tokens: list[int] | None = None
         self.name, self.config, self.text = checkpoint.name, checkpoint.config, checkpoint.text
@@ -63,12 +66,23 @@ class CheckpointSource(Source):
 
     def plan(self) -> tuple[Tensor, ...]:
         from precast.compiler.weights.calibration import calibration_tokens
+        from precast.compiler.weights.leftovers import describe_leftovers, has_head_of_its_own
         from precast.compiler.weights.planning import plan_tensors
 
+        checkpoint, warn = self._checkpoint, self._progress.warn
+        for note in checkpoint.notes:
+            warn(note)
         if self._calibration != "none":
             file = None if self._calibration == "built-in" else self._calibration
             self._tokens = calibration_tokens(self.tokenizer_json, file)
-        return plan_tensors(self.network.define(), self._checkpoint, self._quant)
+        if has_head_of_its_own(self.network.define(), checkpoint):
+            warn("The config has tie_word_embeddings, but the saved lm_head.weight differs. The saved head is used.")
+            self.config = with_fields(self.config, {"tie_word_embeddings": False})
+            self.network = replace(self.network, config=self.config)
+        tensors = plan_tensors(self.network.define(), checkpoint, self._quant)
+        for note in describe_leftovers(self.config, checkpoint):
+            warn(note)
+        return tensors
 
     def encode(self, tensors: Sequence[Tensor]) -> Iterator[memoryview]:
         from precast.compiler.weights.planning import encode_tensors
@@ -89,8 +103,9 @@ class GGUFSource(CheckpointSource):
         progress: Progress,
     ) -> None:
         """`checkpoint` is the file, with any adapter merged into it."""
-        super().__init__(checkpoint, quant or ("none" if file.quantization else DEFAULT_QUANT["decoder"]), calibration)
-        self._file, self._progress = file, progress
+        quant = quant or ("none" if file.quantization else DEFAULT_QUANT["decoder"])
+        super().__init__(checkpoint, quant, calibration, progress)
+        self._file = file
         if self._quant == "none" and file.quantization:
             self.quantization = file.quantization
 
@@ -182,7 +197,7 @@ def open_source(
         return _with_context(
             GGUFSource(merged, cast("GGUFCheckpoint", checkpoint), quant, chosen, progress), long_context
         )
-    return _with_context(CheckpointSource(merged, quant or DEFAULT_QUANT["decoder"], chosen), long_context)
+    return _with_context(CheckpointSource(merged, quant or DEFAULT_QUANT["decoder"], chosen, progress), long_context)
 
 
 def _with_context(source: Source, long_context: bool) -> Source:

@@ -92,6 +92,9 @@ def _yarn(plain: _Unscaled, parameters: ConfigFields) -> Rope:
     kept = [1 - (pair - first) / (last - first or 0.001) for pair in range(pairs)]
     weights = [parameters.number(name, 0, zero=True) for name in ("mscale", "mscale_all_dim")]
     magnitude = growth(weights[0]) / growth(weights[1]) if all(weights) else growth(1)
+    # `attn_factor` multiplies the gain in YaRN's own code and in vLLM, where transformers ignores it with a warning.
+    # DeepSeek-R1-0528-Qwen3-8B has 0.87825, which is 1 / (1 + 0.1 ln 4), and so means a gain of 1.
+    magnitude *= parameters.number("attn_factor", 1.0)
     # Qwen's instructions add the scaling to a config and leave its max_position_embeddings as it was.
     context = max(plain.context, min(round(original * factor), 2**31 - 1))
     return Rope(plain.blended(factor, kept), context, parameters.number("attention_factor", magnitude))

@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 
 from precast.runtime.bundle.manifest import TensorFormat, Text
 
+HEAD = "lm_head.weight"
+COMPARED_VALUES = 1 << 20
+
 
 @dataclass(frozen=True)
 class Codes:
@@ -52,3 +55,28 @@ class Checkpoint(Tensors, Protocol):
     text: Text
     tokenizer_json: str
     chat_template: str | None
+    notes: list[str]
+    """What in its files is not followed, as known before the weights are read."""
+
+
+def same_values(source: Tensors, first: str, second: str) -> bool:
+    shape = source.tensors[first].shape
+    if shape != source.tensors[second].shape or len(shape) != 2:
+        return False
+    step = max(COMPARED_VALUES // max(shape[1], 1), 1)
+    pieces = (slice(row, row + step) for row in range(0, shape[0], step))
+    return all(
+        (source.read(first, rows).astype("float32") == source.read(second, rows).astype("float32")).all()
+        for rows in pieces
+    )
+
+
+def with_fields(config: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
+    """Set some fields of a config, and of its text model if it has others beside that."""
+    inner = config.get("text_config")
+    return config | fields | ({"text_config": inner | fields} if isinstance(inner, dict) else {})
+
+
+def plain_name(name: str) -> str:
+    """A text model's name for a tensor, whether or not it stands beside a vision tower."""
+    return name.replace("language_model.", "", 1)

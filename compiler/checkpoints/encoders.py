@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, NoReturn, get_args
 
 from precast.compiler.checkpoints import encoder_root
-from precast.compiler.checkpoints.repository import LocalFolder, Repository, holds, read_json, read_text
+from precast.compiler.checkpoints.repository import LocalFolder, Repository, holds, optional_json, read_text
 from precast.compiler.checkpoints.transformers import INDEX, WHOLE
+from precast.models.config import is_whole
 from precast.runtime.bundle.manifest import Pooling
 from precast.runtime.errors import CompileError
 
@@ -53,17 +54,19 @@ class EncoderRepository:
         return read_text(self.repository.fetch("tokenizer.json"))
 
     def lowercases(self) -> bool:
-        return self._json("sentence_bert_config.json").get("do_lower_case") is True
+        return self._json("sentence_bert_config.json").get("do_lower_case") == 1
 
     def context(self, counts_from_padding: bool) -> int:
         """RoBERTa and its kin number positions from one past the padding token, and so lose a few."""
+        positions: Any
+        padding: Any
         positions, padding = self.config.get("max_position_embeddings"), self.config.get("pad_token_id")
-        if type(positions) is int:
-            positions -= (padding if type(padding) is int else 1) + 1 if counts_from_padding else 0
+        if is_whole(positions):
+            positions -= (padding if is_whole(padding) else 1) + 1 if counts_from_padding else 0
         else:
             # A tokenizer that has no limit saves 1e30.
             positions = self._json("tokenizer_config.json").get("model_max_length")
-            positions = positions if type(positions) is int and positions < 2**31 else DEFAULT_CONTEXT
+            positions = positions if is_whole(positions) and positions < 2**31 else DEFAULT_CONTEXT
         if positions < 2:
             self.refuse(f"has a context of {positions} tokens. Correct max_position_embeddings in config.json.")
         return int(min(positions, MAX_CONTEXT))
@@ -108,7 +111,7 @@ class EncoderRepository:
         return tuple(modes)
 
     def _json(self, file: str) -> dict[str, Any]:
-        return read_json(self.repository.fetch(file)) if holds(self.repository, file) else {}
+        return optional_json(self.repository, file)
 
 
 def architectures(config: dict[str, Any]) -> str:

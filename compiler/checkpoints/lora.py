@@ -13,15 +13,17 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from precast.compiler.checkpoints import is_hub_id
-from precast.compiler.checkpoints.base import Checkpoint, StoredTensor
+from precast.compiler.checkpoints.base import HEAD, Checkpoint, StoredTensor, plain_name, same_values, with_fields
+from precast.compiler.checkpoints.generation import read_generation
 from precast.compiler.checkpoints.repository import LocalFolder, Repository, read_json
 from precast.compiler.checkpoints.safetensors import SafetensorsFile
-from precast.compiler.checkpoints.transformers import TransformersCheckpoint
+from precast.compiler.checkpoints.tokenizer import SavedTokenizer
+from precast.compiler.checkpoints.transformers import describe_unapplied
 from precast.compiler.progress import SILENT, Progress
 from precast.runtime.errors import CompileError
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
 MERGE_ELSEWHERE = "Merge it with PEFT's merge_and_unload(), and compile the result."
 
 _UNSUPPORTED = (
@@ -53,11 +55,6 @@ _ROLES = {
 }
 _NAME = re.compile(rf"base_model\.model\.(.+?)\.({'|'.join(map(re.escape, _ROLES))})")
 _VISION = re.compile(r"\b(vision_tower|multi_modal_projector)\.")
-
-
-def _plain(name: str) -> str:
-    """A text model's name for a tensor, whether or not it stands beside a vision tower."""
-    return name.replace("language_model.", "", 1)
 
 
 class Adapter:
@@ -96,7 +93,7 @@ class Adapter:
         if (found := _NAME.fullmatch(stored)) is None:
             self.refuse(f"has the tensor {stored}, which is no part of LoRA. {MERGE_ELSEWHERE}")
         module, role = found[1], _ROLES[found[2]]
-        name = f"{_plain(module)}.{'bias' if role == 'bias' else 'weight'}"
+        name = f"{plain_name(module)}.{'bias' if role == 'bias' else 'weight'}"
         self.parts.setdefault(name, {})["whole" if role == "bias" else role] = stored
         if role.endswith("down"):
             rank, alpha = (
@@ -130,28 +127,25 @@ def _open_repository(source: str | os.PathLike[str], progress: Progress) -> Repo
     return LocalFolder(Path(source))
 
 
-class _SavedTokenizer(TransformersCheckpoint):
-    """The tokenizer and template beside an adapter, which it was trained with."""
-
-    def _require_files(self) -> None:
-        """There is no model here."""
-
-
 class MergedCheckpoint:
     def __init__(self, base: Checkpoint, adapter: Adapter) -> None:
         self._base, self._adapter = base, adapter
         self._factors: tuple[str, NDArray[np.float64], NDArray[np.float64]] | None = None
         self.name = f"{base.name}+{adapter.repository.name.rpartition('/')[2]}"
-        self.config, self.text = base.config, base.text
-        self.tokenizer_json, self.chat_template = base.tokenizer_json, base.chat_template
-        if "tokenizer.json" in adapter.repository.files:
-            saved = _SavedTokenizer(adapter.repository)
-            self.tokenizer_json, self.chat_template = saved.tokenizer_json, saved.chat_template or base.chat_template
-            self.text = replace(
-                base.text,
-                stop_tokens=tuple(dict.fromkeys(base.text.stop_tokens + saved.text.stop_tokens)),
-                special_tokens=base.text.special_tokens | saved.text.special_tokens,
-            )
+        self.config = base.config
+        # What lies beside an adapter is what it was trained with.
+        saved = SavedTokenizer(adapter.repository, base.tokenizer_json)
+        text, notes = read_generation(adapter.repository, {}, saved)
+        self.tokenizer_json, self.chat_template = saved.json, saved.chat_template or base.chat_template
+        self.text = replace(
+            base.text,
+            stop_tokens=tuple(dict.fromkeys(base.text.stop_tokens + text.stop_tokens)),
+            special_tokens=base.text.special_tokens | text.special_tokens,
+            sampling_defaults=base.text.sampling_defaults | text.sampling_defaults,
+            suppress_tokens=text.suppress_tokens or base.text.suppress_tokens,
+        )
+        self.notes = [note for note in base.notes if note != describe_unapplied(adapter.repository)]
+        self.notes += saved.notes + notes
         self._unties = EMBEDDING in adapter.parts or HEAD in adapter.parts
         if self._unties:
             self._untie()
@@ -163,9 +157,7 @@ class MergedCheckpoint:
         fields: dict[str, Any] = {"tie_word_embeddings": False}
         if (stored := self._replacement(EMBEDDING)) and (shape := self._adapter.file.tensors[stored].shape):
             fields["vocab_size"] = shape[0]
-        self.config = self.config | fields
-        if isinstance(self.config.get("text_config"), dict):
-            self.config["text_config"] = self.config["text_config"] | fields
+        self.config = with_fields(self.config, fields)
 
     @cached_property
     def tensors(self) -> Mapping[str, StoredTensor]:
@@ -195,9 +187,11 @@ class MergedCheckpoint:
 
     @cached_property
     def _stored_names(self) -> dict[str, str]:
-        names = {_plain(name): name for name in self._base.tensors}
-        if self._unties and EMBEDDING in names and (HEAD not in names or self._base.config.get("tie_word_embeddings")):
-            names[HEAD] = names[EMBEDDING]
+        names = {plain_name(name): name for name in self._base.tensors}
+        if self._unties and EMBEDDING in names:
+            head, tied = names.get(HEAD), self._base.config.get("tie_word_embeddings")
+            if head is None or (tied and same_values(self._base, head, names[EMBEDDING])):
+                names[HEAD] = names[EMBEDDING]
         return names
 
     def _replacement(self, name: str) -> str | None:

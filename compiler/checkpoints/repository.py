@@ -10,6 +10,7 @@ import webencodings
 from precast.compiler.checkpoints.snapshots import model_of_snapshot
 from precast.runtime.errors import CompileError
 
+TEMPLATES = "additional_chat_templates"
 LFS_POINTER = b"version https://git-lfs"
 
 FOREIGN_WEIGHTS = {
@@ -36,7 +37,9 @@ class LocalFolder:
         self._path = path
         self.location = str(path)
         self.name = _model_name(path.resolve())
-        self.files: Collection[str] = {file.name for file in path.iterdir()}
+        self.files: Collection[str] = {file.name for file in path.iterdir()} | {
+            f"{TEMPLATES}/{file.name}" for file in path.glob(f"{TEMPLATES}/*.jinja")
+        }
 
     def fetch(self, file: str) -> Path:
         path = self._path / file
@@ -46,8 +49,16 @@ class LocalFolder:
 
 
 def holds(repository: Repository, file: str) -> bool:
-    """Unlike `files`, which lists only the top of a local folder, this also finds a file in a subfolder."""
+    """Unlike `files`, which lists little but the top of a local folder, this finds a file in any subfolder."""
     return file in repository.files or (isinstance(repository, LocalFolder) and repository.fetch(file).is_file())
+
+
+def optional_json(repository: Repository, file: str) -> dict[str, Any]:
+    return read_json(repository.fetch(file)) if holds(repository, file) else {}
+
+
+def refusal(repository: Repository, problem: str) -> CompileError:
+    return CompileError(f"{repository.location} {problem}")
 
 
 def _model_name(folder: Path) -> str:

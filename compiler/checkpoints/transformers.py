@@ -2,163 +2,161 @@
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from numpy.typing import NDArray
 
-from precast.compiler.checkpoints.base import StoredTensor
-from precast.compiler.checkpoints.gguf.names import describe_choices
+from precast.compiler.checkpoints import generation
+from precast.compiler.checkpoints.base import HEAD, StoredTensor, plain_name
+from precast.compiler.checkpoints.gguf.names import describe_choices, list_names
 from precast.compiler.checkpoints.repository import (
     LocalFolder,
     Repository,
     describe_foreign_weights,
-    read_json,
-    read_text,
+    optional_json,
+    refusal,
 )
 from precast.compiler.checkpoints.safetensors import SafetensorsFile
-from precast.runtime.bundle.manifest import SAMPLING_DEFAULTS, Text
-from precast.runtime.errors import CompileError, RequestError
-from precast.runtime.request import Sampling
+from precast.compiler.checkpoints.tokenizer import SavedTokenizer
+from precast.models.config import ConfigError
+from precast.runtime.errors import CompileError
+
+if TYPE_CHECKING:
+    from precast.models.families import Survey
 
 WHOLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_READ_HERE = ("quantization_config", "quantization", "transformers_weights")
+
+
+class Description:
+    """What config.json says of a model, with no need for its tokenizer or weights."""
+
+    def __init__(self, repository: Repository, config: dict[str, Any]) -> None:
+        # This takes a second to import, which a mistyped name or an encoder should not wait for.
+        from precast.models.families import survey
+
+        try:
+            self.survey: Survey = survey(config)
+        except ConfigError as error:
+            raise CompileError(f"Cannot compile {repository.name}. {error}") from None
+        if "modules.json" in repository.files:
+            problem = "is an embedding model of sentence-transformers (it has a modules.json). Give its ONNX export."
+            raise refusal(repository, problem)
+        settings = config.get("quantization_config") or config.get("quantization")
+        if settings or "hf_quant_config.json" in repository.files:
+            method = settings.get("quant_method") if isinstance(settings, dict) else None
+            raise refusal(
+                repository,
+                f"is already quantized{f' with {str(method).upper()}' if method else ''}, which cannot be read. "
+                "Compile the original model, and choose the size with --quant.",
+            )
+        elsewhere = generation.FIELDS.union(_READ_HERE)
+        unread = [path for path in self.survey.unread_fields if path.removeprefix("text_config.") not in elsewhere]
+        self.notes = [f"These fields of config.json are not read: {list_names(unread, 40)}."] if unread else []
 
 
 class TransformersCheckpoint:
     def __init__(self, repository: Repository) -> None:
-        self._repository = repository
-        self._require_files()
-        self.name = repository.name
-        self.config = self._json("config.json")
-        self._refuse_quantized()
-        self.tokenizer_json = read_text(repository.fetch("tokenizer.json"))
-        tokenizer_config = self._json("tokenizer_config.json")
-        generation_config = self._json("generation_config.json")
-        special_tokens = _special_tokens(self._json("special_tokens_map.json")) | _special_tokens(tokenizer_config)
-        self.chat_template = self._chat_template(tokenizer_config)
-        self.text = Text(
-            stop_tokens=self._stop_tokens(generation_config, special_tokens.get("eos_token")),
-            special_tokens=special_tokens,
-            sampling_defaults=self._sampling_defaults(generation_config),
-        )
-
-    @cached_property
-    def tensors(self) -> Mapping[str, StoredTensor]:
-        return {name: file.tensors[name] for name, file in self._homes.items()}
-
-    def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any]:
-        return self._homes[name].read(name, rows)
-
-    @cached_property
-    def _homes(self) -> dict[str, SafetensorsFile]:
-        """The file of each tensor. Fetched late, so that a model that cannot compile is not downloaded."""
-        if WHOLE in self._repository.files:
-            whole = SafetensorsFile(self._repository.fetch(WHOLE))
-            return dict.fromkeys(whole.tensors, whole)
-
-        index = self._json(INDEX).get("weight_map")
-        if not isinstance(index, dict) or not all(isinstance(shard, str) for shard in index.values()):
-            self._refuse(f"has no valid weight_map in {INDEX}. Download or copy that file again.")
-        names = sorted(set(index.values()))
-        if missing := [name for name in names if name not in self._repository.files]:
-            self._refuse(f"lacks {', '.join(missing)}, which {INDEX} lists. Download or copy what is missing.")
-        shards = {name: SafetensorsFile(self._repository.fetch(name)) for name in names}
-        for tensor, shard in index.items():
-            if tensor not in shards[shard].tensors:
-                self._refuse(f"has no {tensor} in {shard}, where {INDEX} puts it. Download or copy the model again.")
-        return {tensor: shards[shard] for tensor, shard in index.items()}
-
-    def _require_files(self) -> None:
-        files = self._repository.files
-        if WHOLE not in files and INDEX not in files:
-            if "adapter_config.json" in files:
-                base = self._json("adapter_config.json").get("base_model_name_or_path") or "its base model"
-                self._refuse(
-                    f"is an adapter for {base}, not a whole model. "
-                    "Give that model in its place, and this one to --lora."
-                )
-            if any(file.startswith("model-") and file.endswith(".safetensors") for file in files):
-                self._refuse(f"has parts of a model but no {INDEX}. Download or copy that file too.")
-            self._refuse(
-                describe_choices(files, None if isinstance(self._repository, LocalFolder) else self._repository.name)
-                or describe_foreign_weights(files)
-                or f"has no {WHOLE} or {INDEX}. Give a model as transformers saves it, or download it again."
-            )
-        if "config.json" not in files:
-            self._refuse("has no config.json. Download or copy it from the model that the weights belong to.")
-        if "tokenizer.json" not in files:
+        """Of several causes for a refusal, the one that no other file could mend comes first."""
+        self._repository, self.name = repository, repository.name
+        self._refuse_other_things()
+        self.config = optional_json(repository, "config.json")
+        self.description = Description(repository, self.config)
+        self._weights_file = self._find_weights()
+        if "tokenizer.json" not in repository.files:
             self._refuse(
                 "has no tokenizer.json. Copy it from the base model, or write it with "
                 "transformers' AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)."
             )
+        tokenizer = SavedTokenizer(repository)
+        self.tokenizer_json, self.chat_template = tokenizer.json, tokenizer.chat_template
+        self.text, notes = generation.read_generation(repository, self.config, tokenizer)
+        self.notes = self.description.notes + tokenizer.notes + notes
+        if "adapter_config.json" in repository.files:
+            self.notes.append(describe_unapplied(repository))
 
-    def _refuse_quantized(self) -> None:
-        # MLX writes `quantization`, and every other tool `quantization_config`.
-        if settings := self.config.get("quantization_config") or self.config.get("quantization"):
-            method = settings.get("quant_method") if isinstance(settings, dict) else None
-            self._refuse(
-                f"is already quantized{f' with {str(method).upper()}' if method else ''}, which cannot be read. "
-                "Compile the original model, and choose the size with --quant."
-            )
+    @cached_property
+    def tensors(self) -> Mapping[str, StoredTensor]:
+        return {name: self._homes[stored].tensors[stored] for name, stored in self._stored_names.items()}
 
-    def _chat_template(self, tokenizer_config: dict[str, Any]) -> str | None:
-        if "chat_template.jinja" in self._repository.files:
-            return read_text(self._repository.fetch("chat_template.jinja"))
-        template = tokenizer_config.get("chat_template") or self._json("chat_template.json").get("chat_template")
-        if isinstance(template, list):
-            named = (entry for entry in template if isinstance(entry, dict) and entry.get("name") == "default")
-            template = next(named, {}).get("template")
-        if not isinstance(template, str | None):
-            self._refuse("has a chat_template that is not text. Correct it in tokenizer_config.json.")
-        return template
+    def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any]:
+        stored = self._stored_names[name]
+        return self._homes[stored].read(stored, rows)
 
-    def _stop_tokens(self, generation_config: dict[str, Any], eos_token: str | None) -> tuple[int, ...]:
-        from tokenizers import Tokenizer
+    @cached_property
+    def _stored_names(self) -> dict[str, str]:
+        """Of two tied matrices, some tools save only the head."""
+        names, model = {name: name for name in self._homes}, self.description.survey.model
+        plain = {plain_name(name): name for name in names}
+        if model.config.tied_head and HEAD in plain and model.embedding.name not in plain:
+            names[model.embedding.name] = names.pop(plain[HEAD])
+        return names
 
-        try:
-            tokenizer = Tokenizer.from_str(self.tokenizer_json).compile()
-        except Exception as error:  # The library raises nothing narrower.
-            self._refuse(f"has a tokenizer.json that cannot be read ({error}). Download or copy it again.")
-        tokens: list[Any] = []
-        configs = [("generation_config.json", generation_config), ("config.json", self.config)]
-        if isinstance(text_config := self.config.get("text_config"), dict):
-            configs.append(("config.json", text_config))
-        for file, config in configs:
-            value = config.get("eos_token_id")
-            listed = value if isinstance(value, list) else [value]
-            if not all(token is None or type(token) is int for token in listed):
-                self._refuse(f"has the eos_token_id {value!r} in {file}. Make it a token's id, or a list of them.")
-            tokens += listed
-        if eos_token:
-            tokens.append(tokenizer.token_to_id(eos_token))
-        return tuple(dict.fromkeys(token for token in tokens if token is not None and token >= 0))
+    @cached_property
+    def _homes(self) -> dict[str, SafetensorsFile]:
+        """The file of each tensor. Fetched late, so that a model that cannot compile is not downloaded."""
+        file = self._weights_file
+        if file.endswith(".safetensors"):
+            whole = SafetensorsFile(self._repository.fetch(file))
+            return dict.fromkeys(whole.tensors, whole)
 
-    def _sampling_defaults(self, generation_config: dict[str, Any]) -> dict[str, int | float]:
-        defaults = {name: value for name in SAMPLING_DEFAULTS if (value := generation_config.get(name)) is not None}
-        if generation_config.get("do_sample") is False:
-            defaults["temperature"] = 0.0
-        for name, value in defaults.items():
-            if type(value) not in (int, float):
-                self._refuse(f"has the {name} {value!r} in generation_config.json. Make it a number.")
-        if "top_k" in defaults:
-            # Other servers switch it off with -1, and their users save that.
-            defaults["top_k"] = int(defaults["top_k"]) if defaults["top_k"] > 0 else 0
-        try:
-            Sampling(**defaults)
-        except RequestError as error:
-            self._refuse(f"has a value out of range in generation_config.json. {error}")
-        return defaults
+        index = optional_json(self._repository, file).get("weight_map")
+        if not isinstance(index, dict) or not all(isinstance(shard, str) for shard in index.values()):
+            self._refuse(f"has no valid weight_map in {file}. Download or copy that file again.")
+        names = sorted(set(index.values()))
+        if missing := [name for name in names if name not in self._repository.files]:
+            self._refuse(f"lacks {', '.join(missing)}, which {file} lists. Download or copy what is missing.")
+        shards = {name: SafetensorsFile(self._repository.fetch(name)) for name in names}
+        for tensor, shard in index.items():
+            if tensor not in shards[shard].tensors:
+                self._refuse(f"has no {tensor} in {shard}, where {file} puts it. Download or copy the model again.")
+        # transformers reads each shard whole, whatever the index leaves out.
+        held = {tensor: shard for shard in shards.values() for tensor in shard.tensors}
+        return held | {tensor: shards[shard] for tensor, shard in index.items()}
 
-    def _json(self, file: str) -> dict[str, Any]:
-        return read_json(self._repository.fetch(file)) if file in self._repository.files else {}
+    def _refuse_other_things(self) -> None:
+        """An adapter or a set of GGUF files may have a config.json too, which says little."""
+        repository, files = self._repository, self._repository.files
+        if WHOLE not in files and INDEX not in files:
+            if "adapter_config.json" in files:
+                base = optional_json(repository, "adapter_config.json").get("base_model_name_or_path")
+                self._refuse(
+                    f"is an adapter for {base or 'its base model'}, not a whole model. "
+                    "Give that model in its place, and this one to --lora."
+                )
+            if choices := describe_choices(files, None if isinstance(repository, LocalFolder) else repository.name):
+                self._refuse(choices)
+        if "config.json" not in files:
+            self._find_weights()
+            self._refuse("has no config.json. Download or copy it from the model that the weights belong to.")
+
+    def _find_weights(self) -> str:
+        files, named = (
+            self._repository.files,
+            optional_json(self._repository, "config.json").get("transformers_weights"),
+        )
+        if named is not None:
+            if not (str(named).endswith((".safetensors", ".safetensors.index.json")) and named in files):
+                self._refuse(f"has no safetensors named {named!r:.80}, which transformers_weights in config.json is.")
+            return str(named)
+        if WHOLE in files or INDEX in files:
+            return WHOLE if WHOLE in files else INDEX
+        if any(file.startswith("model-") and file.endswith(".safetensors") for file in files):
+            self._refuse(f"has parts of a model but no {INDEX}. Download or copy that file too.")
+        raise refusal(
+            self._repository,
+            describe_foreign_weights(files)
+            or f"has no {WHOLE} or {INDEX}. Give a model as transformers saves it, or download it again.",
+        )
 
     def _refuse(self, problem: str) -> NoReturn:
-        raise CompileError(f"{self._repository.location} {problem}") from None
+        raise refusal(self._repository, problem) from None
 
 
-def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
-    """Each is saved as its text, or as an object with the text in `content`."""
-    values = {name: config.get(name) for name in SPECIAL_TOKENS}
-    texts = {name: value.get("content") if isinstance(value, dict) else value for name, value in values.items()}
-    return {name: text for name, text in texts.items() if isinstance(text, str)}
+def describe_unapplied(repository: Repository) -> str:
+    """Nothing says whether the weights beside an adapter have it merged in already."""
+    return (
+        f"{repository.name} has an adapter beside its weights, which transformers would apply and precast does not. "
+        "Unless the weights have it merged in, give the same model to --lora too."
+    )

@@ -48,6 +48,7 @@ class GGUFCheckpoint:
         self.tokenizer_json = vocabulary.tokenizer_json
         self.chat_template = metadata.text("tokenizer.chat_template", "") or None
         self.text = Text(vocabulary.stop_tokens, vocabulary.special_tokens, _sampling_defaults(metadata))
+        self.notes: list[str] = []
 
     def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any]:
         """Return some rows of a tensor: floats as they are stored, and blocks decoded to float32."""

@@ -11,8 +11,8 @@ MAGIC = b"GGUF"
 
 _PART = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.ASCII | re.IGNORECASE)
 _TAG = re.compile(r"(?:^|[-._])((?:UD-)?(?:[IT]?Q\d\w*|B?FP?(?:16|32)|[MN][XV]FP4\w*))$", re.IGNORECASE)
-# A vision projector, an importance matrix and a draft head lie beside a model, under the same tags.
-_COMPANION = re.compile(r"mmproj|^mtp-|imatrix\.gguf$|^imatrix", re.IGNORECASE)
+# A vision projector, an importance matrix and a draft model lie beside a model, under the same tags.
+_COMPANION = re.compile(r"mmproj|^(mtp|eagle3|dflash|dspark)-|imatrix\.gguf$|^imatrix", re.IGNORECASE)
 
 
 def is_gguf_file(path: str | os.PathLike[str]) -> bool:

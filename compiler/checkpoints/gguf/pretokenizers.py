@@ -79,7 +79,7 @@ _FAMILIES = {
     "kimi-k2": Pretokenizer((_KIMI,), whole_words=True),
     "deepseek-llm": Pretokenizer(_DEEPSEEK_LLM),
     "deepseek-coder": Pretokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _DIGIT)),
-    "deepseek-v3": Pretokenizer(_DEEPSEEK_V3),
+    "deepseek-v3 joyai-llm": Pretokenizer(_DEEPSEEK_V3),
 }
 
 PRETOKENIZERS = {name: pretokenizer for names, pretokenizer in _FAMILIES.items() for name in names.split()}

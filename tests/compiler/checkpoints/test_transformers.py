@@ -93,7 +93,7 @@ def test_sampling_defaults(folder, saved, defaults):
 
 def test_template_file_comes_before_the_tokenizer_config(folder):
     assert open_checkpoint(folder).chat_template == CHAT_TEMPLATE
-    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "plain"}]
+    named = [{"name": "rag", "template": "documents"}, {"name": "default", "template": "plain"}]
     update(folder / "tokenizer_config.json", chat_template=named)
     assert open_checkpoint(folder).chat_template == "plain"
     (folder / "chat_template.jinja").write_bytes(b"\xef\xbb\xbffirst\r\nsecond")

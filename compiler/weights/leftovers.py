@@ -1,0 +1,34 @@
+"""The tensors of a checkpoint that its config has no place for."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from precast.compiler.checkpoints.base import HEAD, Tensors, plain_name, same_values
+from precast.compiler.checkpoints.gguf.names import list_names
+from precast.compiler.weights.views import find_views
+from precast.models.families import survey
+from precast.models.layers.decoder import Decoder
+from precast.models.ops import Weight
+
+
+def has_head_of_its_own(model: Decoder, checkpoint: Tensors) -> bool:
+    """Whether a tied head was trained apart after all. transformers then uses the saved one."""
+    head = next((name for name in checkpoint.tensors if plain_name(name) == HEAD), None)
+    if head is None or not model.config.tied_head:
+        return False
+    return not same_values(checkpoint, head, find_views(model.embedding, checkpoint)[0].source)
+
+
+def describe_leftovers(config: dict[str, Any], checkpoint: Tensors) -> Iterator[str]:
+    surveyed = survey(config)
+    used = {view.source for weight in surveyed.model.parts(Weight) for view in find_views(weight, checkpoint)}
+    left = [name for name in checkpoint.tensors if name not in used and plain_name(name) != HEAD]
+    if any(map(surveyed.is_tower, left)):
+        yield "The parts for pictures or sound are left out, so the bundle reads only text."
+    if unknown := [name for name in left if not surveyed.is_tower(name) and not surveyed.skips(name)]:
+        kinds = sorted({re.sub(r"\.\d+\.", ".*.", name) for name in unknown}) if len(unknown) > 4 else sorted(unknown)
+        yield (
+            f"{checkpoint.name} has tensors that its config has no place for, and they are left out: "
+            f"{list_names(kinds, 24)}. If the model was trained with them, correct config.json."
+        )
