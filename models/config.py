@@ -51,14 +51,14 @@ class ConfigFields:
         kept = {name: value for name, value in self.values.items() if name not in names}
         return ConfigFields(kept, self._path, self._asked)
 
-    def unread(self) -> Iterator[str]:
-        """Yield the path of each field that has a value and was never asked for."""
+    def unread(self) -> Iterator[tuple[str, str]]:
+        """Yield the path and the name of each field that has a value and was never asked for."""
         for name, value in self.values.items():
             path = self._path + name
             if isinstance(value, Mapping) and any(asked.startswith(f"{path}.") for asked in self._asked):
                 yield from ConfigFields(value, f"{path}.", self._asked).unread()
-            elif value is not None and path not in self._asked:
-                yield path
+            elif value not in (None, [], {}) and path not in self._asked:
+                yield path, name
 
     def first_of(self, *names: str) -> str:
         """Return the spelling of a field that is present, or else the last."""

@@ -25,7 +25,9 @@ _INERT_FIELDS = re.compile(
     # What saved the model, and how transformers runs it.
     r"_.*|model_type|architectures|auto_map|.*_version|unsloth.*|(torch_)?dtype|use_cache|cache_implementation|ep_size"
     r"|(attn|experts)_implementation|output_.*|return_dict|pretraining_tp|torchscript|use_bfloat16|id2label|label2id"
-    r"|chunk_size_feed_forward|transformers\.js_config|is_llama_config"
+    r"|chunk_size_feed_forward|transformers\.js_config|is_llama_config|rope_interleaved|mamba_ssm_\w*dtype"
+    # What the tensors' own names and shapes say again.
+    r"|moe_layer_freq|num_key_value_heads"
     # Training.
     r"|.*(dropout|pdrop|aux_loss|z_loss|jitter).*|seq_aux|initializer_range|gradient_checkpointing"
     # Tokens, pictures and sound.
@@ -62,7 +64,7 @@ def survey(config: Mapping[str, Any]) -> Survey:
     family, fields = _family(config), ConfigFields(config)
     _require_generator(fields)
     model, own = family(fields).decoder(), getattr(family, "skipped_fields", "")
-    names = {path: path.rpartition(".")[2] for path in fields.unread()}
+    names = dict(fields.unread())
     for path, name in names.items():
         # transformers applies this one to any model.
         if name == "per_layer_config":
