@@ -3,6 +3,10 @@
 import collections
 import functools
 import os
+import shutil
+import tempfile
+from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -26,6 +30,7 @@ from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.engine.loading import load
 from precast.runtime.request import Sampling
 from precast.runtime.settings import EngineSettings
+from support.disks import InlineWorker, page_files, with_disk
 from support.fake_model import (
     PAGE,
     bits,
@@ -57,6 +62,7 @@ OPTIONS = st.fixed_dictionaries(
         "max_tokens": st.sampled_from([24, 0, 1, 7, 40]),
         "score_prompt": st.sampled_from([False, False, True]),
         "cache_salt": st.sampled_from(["", "", "", "tenant"]),
+        "call": st.sampled_from([None, 1, 1, 2]),
         "ignore_eos": st.sampled_from([True, False]),
     }
 )
@@ -82,16 +88,21 @@ def machine_for(make_core, seen):
         return known[repr(request)]
 
     class Machine(RuleBasedStateMachine):
-        core = None
+        core = folder = None
 
         @initialize(
             pages=st.sampled_from([6, 7, 9, 12]),
             step_tokens=st.sampled_from([17, 1, 3, 8, 33, 512]),
             drafter=st.sampled_from(["lookup", "model", None]),
             threads=st.sampled_from([2, 3, 1]),
+            disk_bytes=st.sampled_from([10**9, 0, 0, 100_000]),
         )
-        def start(self, pages, step_tokens, drafter, threads):
+        def start(self, pages, step_tokens, drafter, threads, disk_bytes):
             self.core = make_core(pages, step_tokens, drafter, threads)
+            if disk_bytes:
+                self.folder = Path(tempfile.mkdtemp())
+                with mock.patch("precast.runtime.cache.disk.Worker", InlineWorker):
+                    with_disk(self.core, self.folder, disk_bytes)
             # A history must replay exactly, so the clock may not decide how prompts are cut.
             self.core.scheduler.pacer.record = lambda batch, seconds: None
             self.pool = self.core.scheduler.cache.pool
@@ -129,6 +140,17 @@ def machine_for(make_core, seen):
                 if self.core.busy:
                     self.step()
 
+        @precondition(lambda self: self.folder and self.chats)
+        @rule(damaged=st.sampled_from([None, None, 0, 1, 5]), options=OPTIONS)
+        def go_on_from_the_disk(self, damaged, options):
+            for manager in paged_managers(self.core):
+                for page in list(manager.pool._idle):
+                    manager.pool.forget(page)
+            if damaged is not None and (files := page_files(self.folder)):
+                data = (file := files[damaged % len(files)]).read_bytes()
+                file.write_bytes(data[:-1] + bytes([(data[-1] + 1) % 256]))
+            self.go_on_with_a_chat(options)
+
         @invariant()
         def no_page_leaks(self):
             for manager in paged_managers(self.core):
@@ -142,6 +164,8 @@ def machine_for(make_core, seen):
                 return
             while self.core.busy:
                 self.step()
+            if self.folder:
+                shutil.rmtree(self.folder)
             assert not self.live
             self.no_page_leaks()
             assert self.pool.available == self.pool.size
@@ -159,6 +183,7 @@ def machine_for(make_core, seen):
             # All ones is NaN in every float type, and so in the scales of a q8 page too.
             for group, memory in zip(self.core.executor.groups, self.core.executor.program.pools, strict=True):
                 memory[[0, *self.core.scheduler.cache.manager_of(group).pool._free]] = np.uint8(0xFF)
+            seen["restores"] += any(sequence.restoring for sequence in self.core.scheduler.running)
             for sequence, event in self.core.step():
                 assert not isinstance(event, Exception), event
                 self.live[sequence].append(event)
@@ -184,6 +209,8 @@ def machine_for(make_core, seen):
 
             program.step = step
             self.step()
+            # A step that waited for the disk has run nothing.
+            vars(program).pop("step", None)
             seen["lost states"] += len(self.core._apart)
 
         @invariant()
@@ -226,7 +253,7 @@ def test_scheduling_changes_no_bit_of_a_fake_model(windows, examples):
     def make_core(pages, step_tokens, drafter, threads):
         return fake_core(pages=pages, step_tokens=step_tokens, drafter=drafter, windows=windows, tight=any(windows))
 
-    explore(make_core, examples)
+    explore(make_core, examples, wanted=("accepted drafts", "rejected drafts", "restores"))
 
 
 @pytest.fixture
