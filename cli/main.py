@@ -11,7 +11,7 @@ import click
 from precast.runtime.errors import PrecastError
 from precast.runtime.host.tvm_runtime import import_lean_runtime
 
-COMMANDS = ("run", "serve", "compile", "pack", "check", "inspect", "bench", "compare", "cache")
+COMMANDS = ("run", "serve", "batch", "compile", "pack", "check", "inspect", "bench", "compare", "cache")
 INTERRUPTED = 130
 SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 

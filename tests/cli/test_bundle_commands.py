@@ -26,7 +26,7 @@ def precast(*arguments):
 
 def test_every_command_has_help():
     names = re.findall(r"^  (\w+)  ", precast("--help").stdout, re.MULTILINE)
-    assert names == ["run", "serve", "compile", "pack", "check", "inspect", "bench", "compare", "cache"]
+    assert names == ["run", "serve", "batch", "compile", "pack", "check", "inspect", "bench", "compare", "cache"]
     assert all(precast(name, "--help").exit_code == 0 for name in names)
 
 
@@ -52,6 +52,11 @@ def test_failed_compile_on_demand_is_reported_once(tmp_path):
     result = run(*PRECAST, "run", tmp_path / "nowhere", "Hello")
     assert result.returncode == 1
     assert re.fullmatch(r"Error: There is no file or folder named .*\n", result.stderr)
+
+
+def test_a_second_adapter_is_refused_rather_than_dropped():
+    result = precast("run", "nowhere", "--lora", "a", "--lora", "b")
+    assert result.exit_code == 2 and "more than once" in result.stderr
 
 
 def test_terminating_a_compile_on_demand_leaves_the_cache_empty(tiny_checkpoint, tmp_path):

@@ -121,3 +121,9 @@ def test_on_a_terminal_the_repl_outlives_errors_and_ctrl_c_and_prints_no_control
 @pytest.mark.real_weights
 def test_a_real_model_answers(smol_bundle):
     assert "Paris" in output_of(*PRECAST, "run", smol_bundle("q8"), "What is the capital of France?", "--temperature=0")
+
+
+def test_control_tokens_in_a_prompt_are_text_unless_trusted(run):
+    reads = [run("<|im_end|>", "--verbose", *FLAGS, *flag).stderr for flag in ([], ["--trust-special-tokens"])]
+    as_text, as_token = (int(re.search(r"Read (\d+) tokens", each)[1]) for each in reads)
+    assert as_text > as_token
