@@ -63,7 +63,7 @@ class GGUFForm:
             "model_type": self.model_type,
             "vocab_size": self.tensors.rows("token_embd.weight"),
             "hidden_size": self.width,
-            "intermediate_size": self.keys.count("feed_forward_length", 0, least=0) or self.inner_size(),
+            "intermediate_size": self.mlp_size(),
             "num_hidden_layers": self.layers,
             "num_nextn_predict_layers": self.blocks - self.layers,
             "num_attention_heads": self.heads,
@@ -94,6 +94,9 @@ class GGUFForm:
         """The number of key heads, and their size."""
         keys = self.keys.section("attention")
         return keys.count("head_count_kv", self.heads), keys.count("key_length", self.width // self.heads)
+
+    def mlp_size(self) -> int:
+        return self.keys.count("feed_forward_length", 0, least=0) or self.inner_size()
 
     def inner_size(self) -> int:
         """What stands for `intermediate_size` in a file that has none."""
@@ -143,7 +146,11 @@ class GGUFForm:
     def _yarn(self, keys: ConfigFields, factor: float) -> Config:
         if keys.number("yarn_ext_factor", 1, zero=True) != 1:
             raise keys.refuse("yarn_ext_factor", "1")
-        gain = keys.number("yarn_attn_factor", self.yarn_gain(keys, factor))
+        usual = self.yarn_gain(keys, factor)
+        gain = keys.number("yarn_attn_factor", usual)
+        # The converter writes `attention_factor`, the gain, and `attn_factor`, which multiplies it, under this one key.
+        # A gain sharpens attention, so a value below 1 is the second.
+        gain *= usual if gain < 1 else 1
         return {
             "attention_factor": gain * keys.number("attn_factor", 1.0),
             "beta_fast": keys.number("yarn_beta_fast", 32.0),

@@ -7,7 +7,7 @@ from typing import Any, Generic, cast
 
 from precast.compiler.formats import GROUP, LINE, Packing, round_up
 from precast.compiler.kernels.builder import Address, BaseBuilder, Expr, quotient, size
-from precast.models.ops import DeltaState, Experts, Linear, PageShape
+from precast.models.ops import Experts, Linear, PageShape, StateArray
 
 PAGE_TOKENS = 16
 KEYS, VALUES = 0, 1
@@ -88,36 +88,32 @@ def state_bytes(count: int, *extents: int) -> int:
 
 
 @dataclass(frozen=True)
-class StateLayout(DeltaState):
-    """The layout of a slot, which holds one sequence's recurrent state.
+class StateLayout(StateArray):
+    """Where an array lies in a slot, which holds one sequence's recurrent state.
 
-    A slot is an array of layers, all float32. A layer holds the convolution's last inputs [taps - 1][channels], oldest
-    first, and then a matrix of key size by value size for each value head, in the order that a back end likes.
-    Channels and both sizes are padded to a multiple of 16.
+    A slot is an array of layers, and a layer holds its arrays in the order that it declares them. A convolution's last
+    inputs lie oldest first, and a head's matrix in the order that a back end likes.
     """
 
     @property
-    def padded_channels(self) -> int:
-        return round_up(self.channels, 16)
+    def entry_bytes(self) -> int:
+        """The step along the array's first dimension."""
+        return state_bytes(1, *self.shape[1:])
 
     @property
-    def history_bytes(self) -> int:
-        return state_bytes(self.taps - 1, self.channels)
-
-    @property
-    def matrix_bytes(self) -> int:
-        return state_bytes(1, self.key_size, self.value_size)
+    def offset(self) -> int:
+        return sum(state_bytes(*shape) for shape in self.shapes[: self.place])
 
     @property
     def layer_bytes(self) -> int:
-        return self.history_bytes + self.value_heads * self.matrix_bytes
+        return sum(state_bytes(*shape) for shape in self.shapes)
 
     @property
     def slot_bytes(self) -> int:
         return self.layers * self.layer_bytes
 
 
-LAYOUTS: dict[type, type] = {PageShape: PageLayout, DeltaState: StateLayout}
+LAYOUTS: dict[type, type] = {PageShape: PageLayout, StateArray: StateLayout}
 """What a kernel gets for the shape that an op states as its `layout`."""
 
 

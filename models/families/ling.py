@@ -9,10 +9,11 @@ from precast.models.gguf import Config, Vector, logarithm
 from precast.models.layers.basic import DecoderConfig, Linear, exact_linear, linear
 from precast.models.layers.caches import Step
 from precast.models.layers.decoder import Layer
-from precast.models.layers.delta import DeltaRule, convolution
+from precast.models.layers.delta import DeltaConfig, DeltaRule
 from precast.models.layers.latent import LatentAttention, LatentConfig
 from precast.models.layers.mlp import ExpertsConfig
-from precast.models.ops import DeltaState, Tensor
+from precast.models.layers.states import convolution_taps
+from precast.models.ops import Tensor
 
 _SPELLINGS = {
     "model_max_length": "max_position_embeddings",
@@ -48,10 +49,10 @@ class GatedLatentAttention(LatentAttention):
 class KimiDeltaAttention:
     """A delta rule with a decay for each channel."""
 
-    def __init__(self, name: str, config: DecoderConfig, state: DeltaState, layer: int, floor: float | None) -> None:
+    def __init__(self, name: str, config: DecoderConfig, state: DeltaConfig, layer: int, floor: float | None) -> None:
         width, inner = config.hidden_size, state.value_heads * state.value_size
         self.projections = [linear(f"{name}.{part}_proj", width, inner) for part in "qkvfg"]
-        self.taps = [convolution(f"{name}.{part}_conv1d", inner, state.taps) for part in "qkv"]
+        self.taps = [convolution_taps(f"{name}.{part}_conv1d", inner, state.taps) for part in "qkv"]
         self.strength = exact_linear(f"{name}.b_proj", width, state.value_heads)
         self.rule = DeltaRule(name, config, state, layer, norm_name="o_norm", decays=inner, floor=floor)
         self.output = _also_named(linear(f"{name}.o_proj", inner, width), f"{name}.dense")
@@ -102,7 +103,7 @@ class Ling3(DeepseekV3):
         if layer not in self.recurrent:
             return GatedLatentAttention(f"{name}.attention", self.config, latent, layer)
         heads, size = fields.count("linear_num_heads", latent.heads), fields.count("head_dim")
-        sizes = DeltaState(1, heads, heads, size, size, taps=fields.count("short_conv_kernel_size"))
+        sizes = DeltaConfig(heads, heads, size, size, taps=fields.count("short_conv_kernel_size"))
         floor = fields.negative("kda_lower_bound") if fields.flag("kda_safe_gate", True) else None
         return KimiDeltaAttention(f"{name}.attention", self.config, sizes, layer, floor)
 

@@ -11,9 +11,10 @@ from precast.models.layers.attention import Attention
 from precast.models.layers.basic import DecoderConfig, Linear, exact_linear, linear
 from precast.models.layers.caches import Step
 from precast.models.layers.decoder import Layer
-from precast.models.layers.delta import DeltaRule, convolution
+from precast.models.layers.delta import DeltaConfig, DeltaRule
 from precast.models.layers.mlp import ExpertsConfig, GatedMLP, MixtureOfExperts
-from precast.models.ops import Columns, DeltaState, Tensor
+from precast.models.layers.states import convolution_taps
+from precast.models.ops import Columns, Tensor
 from precast.models.rope import Rope, read_rope, rope_parameters
 
 TILED_HEADS = "precast_tiled_value_heads"
@@ -35,12 +36,12 @@ class GatedAttention(Attention):
 class GatedDeltaNet:
     """A delta rule with one decay for each head."""
 
-    def __init__(self, name: str, config: DecoderConfig, state: DeltaState, layer: int, tiled: bool) -> None:
+    def __init__(self, name: str, config: DecoderConfig, state: DeltaConfig, layer: int, tiled: bool) -> None:
         width, heads = config.hidden_size, state.value_heads
         self.mixed = linear(f"{name}.in_proj_qkv", width, state.channels)
         self.gate = linear(f"{name}.in_proj_z", width, heads * state.value_size)
         self.strength, self.decay = (exact_linear(f"{name}.in_proj_{part}", width, heads) for part in "ba")
-        self.taps = convolution(f"{name}.conv1d", state.channels, state.taps)
+        self.taps = convolution_taps(f"{name}.conv1d", state.channels, state.taps)
         self.rule = DeltaRule(name, config, state, layer, norm_name="norm", decays=heads, tiled=tiled)
         self.output = linear(f"{name}.out_proj", heads * state.value_size, width)
 
@@ -90,8 +91,7 @@ class Qwen35(Llama):
         if layer not in self.recurrent:
             config = replace(self.attention_config(layer), qk_norm=True)
             return GatedAttention(f"{name}.self_attn", self.config, config, layer)
-        sizes = DeltaState(
-            layers=1,
+        sizes = DeltaConfig(
             key_heads=fields.count("linear_num_key_heads"),
             value_heads=fields.count("linear_num_value_heads"),
             key_size=fields.count("linear_key_head_dim"),

@@ -1,26 +1,37 @@
 """The gated delta rule, which keeps a state of fixed size in place of keys and values."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from precast.models import ops
 from precast.models.layers.basic import DecoderConfig, RMSNorm
 from precast.models.layers.caches import Cache, State, Step
-from precast.models.ops import DeltaState, StateSlots, Tensor, Weight
+from precast.models.layers.states import state_slots
+from precast.models.ops import Tensor, Weight
 
 
-def convolution(name: str, channels: int, taps: int) -> Weight:
-    return Weight(f"{name}.weight", (taps * channels,), "vector", taps=taps)
+@dataclass(frozen=True)
+class DeltaConfig:
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+
+    @property
+    def channels(self) -> int:
+        """Queries, then keys, then values."""
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
 
 
 class DeltaRule:
-    """A short convolution, the recurrence of `ops.delta_rule`, and a norm of each head. `sizes` are one layer's."""
+    """A short convolution, the recurrence of `ops.delta_rule`, and a norm of each head."""
 
     def __init__(
         self,
         name: str,
         config: DecoderConfig,
-        sizes: DeltaState,
+        sizes: DeltaConfig,
         layer: int,
         *,
         norm_name: str,
@@ -36,8 +47,6 @@ class DeltaRule:
         self.cache = Cache(layer, State((("history", history), ("matrices", matrices))))
 
     def __call__(self, parts: Sequence[tuple[Tensor, Weight]], strengths: Tensor, decays: Tensor, step: Step) -> Tensor:
-        pool, layer = step.states[self.cache]
-        sizes = replace(self.sizes, layers=pool.layers)
-        slots = StateSlots(sizes, pool.data, step.query_starts, pool.state_in, pool.state_out)
-        inputs = ops.convolve(parts, slots, layer=layer), strengths, decays, self.log_rates, self.decay_bias
-        return self.norm(ops.delta_rule(*inputs, slots, layer=layer, floor=self.floor, tiled=self.tiled))
+        mixed = ops.convolve(parts, state_slots(step, self.cache, "history"), activation="silu")
+        inputs = mixed, strengths, decays, self.log_rates, self.decay_bias, state_slots(step, self.cache, "matrices")
+        return self.norm(ops.delta_rule(*inputs, key_heads=self.sizes.key_heads, floor=self.floor, tiled=self.tiled))

@@ -8,3 +8,4 @@ from precast.models.ops.declaration import *  # noqa: F403
 from precast.models.ops.logits import *  # noqa: F403
 from precast.models.ops.matmuls import *  # noqa: F403
 from precast.models.ops.rows import *  # noqa: F403
+from precast.models.ops.states import *  # noqa: F403

@@ -1,6 +1,5 @@
-"""Ops that carry information between tokens: RoPE, attention and its pages, and recurrent state."""
+"""Ops that carry information between tokens: RoPE, and attention and its pages."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -150,91 +149,3 @@ class CachelessAttention(Op, frozen=True):
     scale: float
     biases: tuple[tuple[bool, ...], ...]
     """For each, which of its axes it varies along. The others have an extent of 1."""
-
-
-@dataclass(frozen=True)
-class DeltaState:
-    """A group of layers that each keep a matrix for every value head, and the last inputs of a convolution."""
-
-    layers: int
-    key_heads: int
-    value_heads: int
-    key_size: int
-    value_size: int
-    taps: int
-
-    @property
-    def channels(self) -> int:
-        """Queries, then keys, then values."""
-        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
-
-
-@dataclass(frozen=True)
-class StateSlots:
-    """Where each sequence's state is read from and written to. An op that takes these writes its own part of a slot.
-
-    A `state_in` of 0 stands for zeros. It may equal the `state_out`, or be shared with other sequences if it does not.
-    """
-
-    shape: DeltaState
-    pool: Tensor
-    query_starts: Tensor
-    state_in: Tensor
-    state_out: Tensor
-
-    @property
-    def tensors(self) -> list[Tensor]:
-        return [self.pool, self.query_starts, self.state_in, self.state_out]
-
-
-class Convolve(Op, frozen=True):
-    layout: DeltaState
-    layer: int
-    widths: tuple[int, ...]
-
-
-def convolve(parts: Sequence[tuple[Tensor, Weight]], slots: StateSlots, *, layer: int) -> Tensor:
-    """SiLU of a causal convolution of each channel by itself. The last tap multiplies the token's own input.
-
-    The parts, each an input followed by its taps, lie side by side in the result.
-    """
-    op = Convolve(slots.shape, layer, tuple(width_of(x) for x, _ in parts))
-    return op([*(value for part in parts for value in part), *slots.tensors], rows_of(parts[0][0], sum(op.widths)))
-
-
-class DeltaRule(Op, frozen=True):
-    layout: DeltaState
-    layer: int
-    decays: int
-    floor: float | None
-    tiled: bool
-
-
-def delta_rule(
-    mixed: Tensor,
-    strengths: Tensor,
-    decays: Tensor,
-    log_rates: Weight,
-    decay_bias: Weight,
-    slots: StateSlots,
-    *,
-    layer: int,
-    floor: float | None,
-    tiled: bool,
-) -> Tensor:
-    """The gated delta rule. Token by token, each value head's matrix S [key size, value size] does this:
-
-        q, k = each over sqrt(its sum of squares + 1e-6), and q over sqrt(key size) as well
-        S    = S * exp(g)
-        S    = S + outer(k, sigmoid(strength) * (v - k @ S))
-        out  = q @ S
-
-    `mixed` is what `convolve` gives. `strengths` and `log_rates` have a value for each value head. `decays` and their
-    bias have one too, or one for each row of its S. With x = decay + bias and rate = exp(log rate), g is
-    -rate * softplus(x), or floor * sigmoid(rate * x) where there is a `floor`, which is negative.
-
-    A key head serves a run of value heads. If `tiled`, value head h has key head h % key heads instead.
-    """
-    inputs = [mixed, strengths, decays, log_rates, decay_bias, *slots.tensors]
-    result = rows_of(mixed, slots.shape.value_heads * slots.shape.value_size)
-    return DeltaRule(slots.shape, layer, width_of(decays), floor, tiled)(inputs, result)

@@ -1,4 +1,4 @@
-"""The ops of latent attention and the delta rule in NumPy, in float64, for the kernels of any device.
+"""The ops of latent attention and of recurrent layers in NumPy, in float64, for the kernels of any device.
 
 Each follows its docstring in `models/ops/`, and takes one sequence from its start.
 """
@@ -45,10 +45,23 @@ def latent_attention(queries, keys, latent, scale):
     return (weights / weights.sum(-1, keepdims=True) @ keys[:, -latent:]).swapaxes(0, 1).reshape(tokens, -1)
 
 
-def convolve(inputs, taps):
+def convolve(inputs, taps, activation="silu", bias=0, dilation=1):
     """Inputs [tokens, channels] and taps [taps, channels], with any parts side by side."""
-    padded = np.pad(inputs.astype(float), ((len(taps) - 1, 0), (0, 0)))
-    return silu(sum(padded[at : at + len(inputs)] * tap for at, tap in enumerate(taps)))
+    padded = np.pad(inputs.astype(float), (((len(taps) - 1) * dilation, 0), (0, 0)))
+    total = sum(padded[at * dilation :][: len(inputs)] * tap for at, tap in enumerate(taps)) + bias
+    return silu(total) if activation else total
+
+
+def selective_scan(shape, groups, mixed, time_steps, log_rates, skips):
+    heads, state_size, head_size = shape
+    state, outputs = np.zeros(shape), []
+    for row, time_step in zip(mixed.astype(float), time_steps.astype(float), strict=True):
+        x = row[: heads * head_size].reshape(heads, head_size)
+        b, c = row[x.size :].reshape(2, groups, state_size).repeat(heads // groups, axis=1)
+        state *= np.exp(-np.exp(log_rates.astype(float)) * time_step)[:, None, None]
+        state += np.einsum("hn,hp,h->hnp", b, x, time_step)
+        outputs.append(np.einsum("hn,hnp->hp", c, state) + skips[:, None] * x)
+    return np.reshape(outputs, (len(mixed), -1))
 
 
 def delta_rule(shape, mixed, strengths, decays, log_rates, decay_bias, floor=None, tiled=False):

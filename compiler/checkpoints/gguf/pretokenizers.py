@@ -67,7 +67,7 @@ _FAMILIES = {
     "smollm starcoder refact codeshell exaone minerva-7b": Pretokenizer((_DIGIT, GPT2)),
     "command-r": Pretokenizer((_DIGIT, GPT2), composes=True),
     "falcon": Pretokenizer((r"[\p{P}$+<=>^~|`]+", GPT2, "[0-9][0-9][0-9]")),
-    "llama-bpe llama3 llama-v3 falcon3 midm-2.0": Pretokenizer((_words(_THREE_DIGITS),), True, adds_bos=True),
+    "llama-bpe llama3 llama-v3 falcon3 midm-2.0 lfm2": Pretokenizer((_words(_THREE_DIGITS),), True, adds_bos=True),
     "dbrx smaug-bpe": Pretokenizer((_words(_THREE_DIGITS),)),
     "qwen2 deepseek-r1-qwen": Pretokenizer((_words(_DIGIT),), composes=True),
     "stablelm2 megrez bailingmoe bailingmoe2": Pretokenizer((_words(_DIGIT),)),

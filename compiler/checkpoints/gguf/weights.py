@@ -80,6 +80,9 @@ class Entries:
         """Dimensions of 1 do not count: the converter writes them, and llama-quantize does not."""
         entry = self._entry(name)
         found, wanted = ([extent for extent in each if extent > 1] for each in (entry.shape, shape))
+        # The converter gives a norm of groups a row for each.
+        if len(shape) == 1 and math.prod(found) == shape[0]:
+            found = wanted
         if found != wanted or (len(shape) > 1 and entry.shape[-1] != shape[-1]):
             self._metadata.refuse_file(
                 f"has a {name} of the shape {list(entry.shape)}, but its header calls for {list(shape)}. {REMEDY}"

@@ -1,6 +1,7 @@
 """The slots of recurrent state, whose layout is in `StateLayout`, and the short convolution.
 
-A convolution's sum starts with the oldest input times its tap, and takes in the others by `fma`, in order.
+A convolution's sum starts with the oldest input times its tap, and takes in the others by `fma`, in order. Any bias is
+added last.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,14 +15,14 @@ from precast.compiler.kernels.cpu.builder import Builder, Pointer, index
 from precast.compiler.kernels.cpu.functions import apply
 from precast.compiler.kernels.cpu.primitives import LANES, constant, fma, multiply, vector
 from precast.compiler.kernels.layouts import StateLayout
-from precast.models.ops.formulas import silu
+from precast.models.ops import Activation, formulas
 
 TASK_CHANNELS = 1024
 
 
 @dataclass(frozen=True)
 class Turn:
-    """A sequence's tokens in this step, and one layer of its state before and after them."""
+    """A sequence's tokens in this step, and one array of its state before and after them."""
 
     first: Expr
     count: Expr
@@ -46,7 +47,7 @@ class Slots:
     def turn(self, sequence: Expr) -> Turn:
         builder, layout, first = self.builder, self.layout, self.starts.integer(sequence)
         source, destination = (side.integer(sequence) for side in self.sides)
-        layer = self.pool + self.layer * layout.layer_bytes
+        layer = self.pool + (self.layer * layout.layer_bytes + layout.offset)
         return Turn(
             first=first,
             count=builder.let(self.starts.integer(sequence + 1) - first),
@@ -57,15 +58,19 @@ class Slots:
         )
 
 
-def convolve(layout: StateLayout, widths: tuple[int, ...]) -> PrimFunc:
+def convolve(
+    layout: StateLayout, widths: tuple[int, ...], activation: Activation | None, bias: bool, dilation: int
+) -> PrimFunc:
     """A task is one sequence, and a span of the channels of one part."""
-    builder, tokens, kept = Builder(), size("tokens"), layout.taps - 1
+    builder, tokens, (kept, channels) = Builder(), size("tokens"), layout.shape
+    tap_count = kept // dilation + 1
     inputs, taps = [], []
     for width in widths:
         inputs.append(builder.tensor("inputs", (tokens, width), "float32"))
-        taps.append(builder.vector("taps", layout.taps * width))
+        taps.append(builder.vector("taps", tap_count * width))
+    biases = builder.vector("bias", channels) if bias else None
     slots = Slots(builder, layout)
-    outputs = builder.tensor("outputs", (tokens, layout.channels), "float32")
+    outputs = builder.tensor("outputs", (tokens, channels), "float32")
 
     *first_spans, spans = accumulate((-(-width // TASK_CHANNELS) for width in widths), initial=0)
     with builder.parallel(spans * slots.sequences) as task:
@@ -81,7 +86,7 @@ def convolve(layout: StateLayout, widths: tuple[int, ...]) -> PrimFunc:
             (zeros + 4 * LANES * at).store(constant(0))
 
         def history(state: Pointer, row: Expr) -> Pointer:
-            return state.at(4 * (row * layout.padded_channels + channel))
+            return state.at(row * layout.entry_bytes + 4 * channel)
 
         def input_row(row: Expr) -> Pointer:
             """Rows count from the oldest one that the state holds."""
@@ -89,14 +94,18 @@ def convolve(layout: StateLayout, widths: tuple[int, ...]) -> PrimFunc:
             return builder.choose(index(row >= kept), [old, source + 4 * (row - kept) * width])
 
         with builder.loop(turn.count) as token:
-            window = [(input_row(token + tap), weights + 4 * tap * width) for tap in range(layout.taps)]
-            destination = builder.pin(outputs + 4 * ((turn.first + token) * layout.channels + channel))
+            window = [(input_row(token + tap * dilation), weights + 4 * tap * width) for tap in range(tap_count)]
+            destination = builder.pin(outputs + 4 * ((turn.first + token) * channels + channel))
             for offset, floats in _vectors(builder, count, widths):
                 (oldest, tap), *others = ([(side + offset).load(floats) for side in pair] for pair in window)
                 total = multiply(oldest, tap)
                 for values, tap in others:
                     total = fma(values, tap, total)
-                (destination + offset).store(apply(builder, silu, builder.let(total)))
+                if biases:
+                    total += (biases + 4 * channel + offset).load(floats)
+                if activation:
+                    total = apply(builder, getattr(formulas, activation), total)
+                (destination + offset).store(total)
         # Oldest first, so that in place a row is read before it is written.
         with builder.loop(kept) as row:
             latest = input_row(turn.count + row)

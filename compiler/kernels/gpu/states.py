@@ -16,7 +16,7 @@ from precast.compiler.kernels.gpu.builder import Builder, Pointer
 from precast.compiler.kernels.gpu.functions import apply
 from precast.compiler.kernels.gpu.primitives import WARP, equal, fma, integer, real, wide
 from precast.compiler.kernels.layouts import StateLayout
-from precast.models.ops.formulas import silu
+from precast.models.ops import Activation, formulas
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Turn:
     saves: Expr
     old: Pointer
     new: Pointer
-    """The layer's part of each slot."""
+    """The kernel's array in each slot."""
 
 
 class Slots:
@@ -49,32 +49,36 @@ class Slots:
         first = builder.let(self.starts.integer(sequence))
         count = builder.let(self.starts.integer(sequence + 1) - first)
         source, destination = (builder.let(numbers.integer(sequence)) for numbers in self.numbers)
-        layer = self.pool + wide(self.layer) * layout.layer_bytes
+        layer = self.pool + wide(self.layer) * layout.layer_bytes + layout.offset
         old, new = ((layer + wide(slot) * layout.slot_bytes).pin() for slot in (source, destination))
         with builder.when(tirx.any(count > 0, destination > 0)):
             yield Turn(first, count, source > 0, destination > 0, old, new)
 
 
-def convolve(layout: StateLayout, widths: Sequence[int]) -> PrimFunc:
+def convolve(
+    layout: StateLayout, widths: Sequence[int], activation: Activation | None, bias: bool, dilation: int
+) -> PrimFunc:
     """A lane takes a channel, and the warps take the tokens in turn. `widths` are those of the parts."""
-    builder, tokens, kept = Builder(), size("tokens"), layout.taps - 1
+    builder, tokens, (kept, channels) = Builder(), size("tokens"), layout.shape
+    tap_count = kept // dilation + 1
     inputs, taps = [], []
     for part_width in widths:
         inputs.append(builder.tensor("inputs", (tokens, part_width), "float32"))
-        taps.append(builder.vector("taps", layout.taps * part_width))
+        taps.append(builder.vector("taps", tap_count * part_width))
+    biases = builder.vector("bias", channels) if bias else None
     slots = Slots(builder, layout)
-    outputs = builder.tensor("outputs", (tokens, layout.channels), "float32")
+    outputs = builder.tensor("outputs", (tokens, channels), "float32")
     *firsts, _ = accumulate(widths, initial=0)
-    grid = slots.sequences, -(-layout.channels // WARP)
+    grid = slots.sequences, -(-channels // WARP)
     with builder.launch(*grid, warps=4) as thread, slots.open(thread.x) as sequence:
-        inside = thread.y * WARP + thread.lane < layout.channels
-        channel = builder.let(smaller(thread.y * WARP + thread.lane, layout.channels - 1))
+        inside = thread.y * WARP + thread.lane < channels
+        channel = builder.let(smaller(thread.y * WARP + thread.lane, channels - 1))
         part = builder.let(sum((integer(channel >= first) for first in firsts[1:]), integer(0)))
         width, column = builder.let(choose(part, widths)), builder.let(channel - choose(part, firsts))
-        weights = [builder.let(builder.choose(part, taps).real(tap * width + column)) for tap in range(layout.taps)]
+        weights = [builder.let(builder.choose(part, taps).real(tap * width + column)) for tap in range(tap_count)]
 
         def history(slot: Pointer, age: Expr) -> Pointer:
-            return slot.at(4 * (age * layout.padded_channels + channel))
+            return slot.at(age * layout.entry_bytes + 4 * channel)
 
         def read(token: Expr) -> Expr:
             """Tokens before the sequence's first are in its history."""
@@ -88,10 +92,12 @@ def convolve(layout: StateLayout, widths: Sequence[int]) -> PrimFunc:
         with builder.when(inside), builder.loop(pieces(sequence.count - thread.warp, thread.warps)) as turn:
             token, total = builder.let(turn * thread.warps + thread.warp), real(0)
             for tap, weight in enumerate(weights):
-                total = builder.let(fma(weight, read(token + (tap - kept)), total))
-            (outputs + 4 * ((sequence.first_token + token) * layout.channels + channel)).store(
-                apply(builder, silu, total)
-            )
+                total = builder.let(fma(weight, read(token + (tap * dilation - kept)), total))
+            if biases:
+                total += biases.real(channel)
+            if activation:
+                total = apply(builder, getattr(formulas, activation), total)
+            (outputs + 4 * ((sequence.first_token + token) * channels + channel)).store(total)
         builder.barrier()
         # Oldest first, so that in place a value has moved before it is overwritten.
         with builder.when(tirx.all(sequence.saves, inside, equal(thread.warp, 0))), builder.loop(kept) as age:

@@ -1,4 +1,4 @@
-"""The convolution and the delta rule against NumPy, and what they do with slots."""
+"""The convolution, the delta rule and Mamba-2's scan against NumPy, and what they do with slots."""
 
 from dataclasses import dataclass, replace
 from functools import cache
@@ -7,9 +7,10 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from precast.compiler.kernels.cpu import delta, states
+from precast.compiler.kernels.cpu import delta, mamba, states
 from precast.compiler.kernels.layouts import StateLayout
 from precast.compiler.weights.quantization.encode import encode_vector
+from precast.models.layers.delta import DeltaConfig
 from support import recurrence
 from support.kernels import Kernel, floats
 from support.mixtures import random
@@ -24,8 +25,6 @@ class Case:
     inputs: list
     """Matrices have a row for each token, and vectors are weights."""
     expected: np.ndarray
-    foreign: slice
-    """The part of a layer's state that belongs to the other op."""
 
     def empty_pool(self):
         return np.full((SLOTS, self.layout.slot_bytes), 0xFF, np.uint8)
@@ -40,32 +39,47 @@ class Case:
         return self.kernel(*inputs, pool, starts, sources, destinations, LAYER, outputs=outputs, updated=pool)
 
 
-def convolution(layout, widths):
-    x, taps = random(0, TOKENS, layout.channels), random(1, layout.taps, layout.channels)
+def between_others(*shape):
+    return StateLayout(2, ((1, 5), shape, (2, 3)), place=1)
+
+
+def convolution(widths, tap_count, activation="silu", bias=False, dilation=1):
+    layout = between_others((tap_count - 1) * dilation, sum(widths))
+    x, taps, biases = random(0, TOKENS, sum(widths)), random(1, tap_count, sum(widths)), [random(2, sum(widths))] * bias
     parts = zip(*(np.split(whole, np.cumsum(widths[:-1], dtype=int), axis=1) for whole in (x, taps)), strict=True)
     inputs = [each for part, weights in parts for each in (part.copy(), weights.ravel())]
-    kernel = Kernel(lambda _: states.convolve(layout, widths))
-    return Case(kernel, layout, inputs, recurrence.convolve(x, taps), slice(layout.history_bytes, None))
+    kernel = Kernel(lambda _: states.convolve(layout, widths, activation, bias, dilation))
+    return Case(kernel, layout, inputs + biases, recurrence.convolve(x, taps, activation, sum(biases), dilation))
 
 
-def rule(layout, decays, floor, tiled, tiles=False):
-    heads = layout.value_heads
-    inputs = [random(0, TOKENS, layout.channels), random(1, TOKENS, heads), random(2, TOKENS, decays)]
+def scan(heads, state_size, head_size, groups):
+    layout = between_others(heads, state_size, head_size)
+    mixed = random(0, TOKENS, heads * head_size + 2 * groups * state_size) / 2
+    inputs = [mixed, np.abs(random(1, TOKENS, heads)) / 8, random(2, heads), random(3, heads)]
+    # A token that a head ignores, and a head that forgets at once.
+    inputs[1][5], inputs[2][1] = 0, 9
+    kernel = Kernel(lambda isa: mamba.selective_scan(isa, layout, groups), tiled=True)
+    return Case(kernel, layout, inputs, recurrence.selective_scan(layout.shape, groups, *inputs))
+
+
+def rule(sizes, decays, floor, tiled, tiles=False):
+    heads, layout = sizes.value_heads, between_others(sizes.value_heads, sizes.key_size, sizes.value_size)
+    inputs = [random(0, TOKENS, sizes.channels), random(1, TOKENS, heads), random(2, TOKENS, decays)]
     inputs += [random(3, heads), random(4, decays) - 3]
     inputs[2][5], inputs[2][6], inputs[2][50:, 0] = 200, -200, 12
     # One head's rate is so high that its decay shows the low digits of a tiny softplus, and the other way round.
     inputs[3][:2], inputs[2][20:, 1] = (-5, 12), inputs[2][20:, 1] - 12
-    kernel = Kernel(lambda isa: delta.delta_rule(isa, layout, decays, floor, tiled), tiled=tiles)
-    return Case(
-        kernel, layout, inputs, recurrence.delta_rule(layout, *inputs, floor, tiled), slice(layout.history_bytes)
-    )
+    kernel = Kernel(lambda isa: delta.delta_rule(isa, layout, sizes.key_heads, decays, floor, tiled), tiled=tiles)
+    return Case(kernel, layout, inputs, recurrence.delta_rule(sizes, *inputs, floor, tiled))
 
 
 CASES = {
-    "convolution": lambda: convolution(StateLayout(2, 1, 8, 21, 131, taps=4), (21, 1061, 8)),
-    "one-tap": lambda: convolution(StateLayout(2, 1, 1, 16, 16, taps=1), (48,)),
-    "decay-a-head": lambda: rule(StateLayout(2, 2, 6, 21, 83, taps=4), 6, None, tiled=False, tiles=True),
-    "decay-a-row": lambda: rule(StateLayout(2, 2, 4, 36, 16, taps=2), 4 * 36, -5.0, tiled=True),
+    "convolution": lambda: convolution((21, 1061, 8), 4),
+    "one-tap": lambda: convolution((48,), 1),
+    "dilated-with-bias": lambda: convolution((16, 1029), 3, activation=None, bias=True, dilation=3),
+    "decay-a-head": lambda: rule(DeltaConfig(2, 6, 21, 83, taps=4), 6, None, tiled=False, tiles=True),
+    "decay-a-row": lambda: rule(DeltaConfig(2, 4, 36, 16, taps=2), 4 * 36, -5.0, tiled=True),
+    "scan": lambda: scan(6, 21, 83, groups=2),
 }
 
 
@@ -99,7 +113,8 @@ def test_sequences_share_a_checkpoint_and_write_only_their_own_layer_and_slot(ca
     assert np.array_equal(pool[:3], before[:3])
     assert np.array_equal(pool[[4, 5]], pool[[1, 1]])
     layers = pool.reshape(SLOTS, 2, -1)
-    assert all((untouched == 0xFF).all() for untouched in (pool[0], layers[:, 0], layers[:, LAYER, case.foreign]))
+    others = layers[:, LAYER, :64], layers[:, LAYER, -128:]
+    assert all((untouched == 0xFF).all() for untouched in (pool[0], layers[:, 0], *others))
 
 
 def test_a_decaying_state_never_turns_subnormal():
@@ -108,18 +123,24 @@ def test_a_decaying_state_never_turns_subnormal():
     mixed[1:], decays[:], log_rates[:] = 0, np.linspace(0, 6, decays.shape[1]), 0
     case, pool = replace(case, inputs=[mixed, strengths, decays, log_rates, bias]), case.empty_pool()
     case.run(pool, (0, TOKENS, 0, 1))
-    matrices = pool[1, case.layout.layer_bytes + case.layout.history_bytes :].view(np.float32).reshape(4, 48, 16)
+    matrices = pool[1, case.layout.layer_bytes + case.layout.offset : -128].view(np.float32).reshape(4, 48, 16)
     sizes = np.abs(matrices[:, :36])
     assert np.finfo(np.float32).tiny < sizes.min() <= np.median(sizes) < 1e-15
 
 
-@pytest.mark.parametrize("name", ["decay-a-head", "decay-a-row"])
-@pytest.mark.parametrize("poisoned", range(3), ids=["key", "strength", "decay"])
-def test_nan_stays_in_its_head_for_good(name, poisoned):
+@pytest.mark.parametrize(
+    ("name", "poisoned", "column"),
+    [
+        *(("decay-a-head", *place) for place in [(0, 2 * 21), (1, 0), (2, 0)]),
+        *(("decay-a-row", *place) for place in [(0, 2 * 36), (1, 0), (2, 0)]),
+        *(("scan", *place) for place in [(0, 6 * 83), (1, 0)]),
+    ],
+)
+def test_nan_in_a_key_or_a_factor_stays_in_its_head_for_good(name, poisoned, column):
     case = case_of(name)
-    inputs, layout = [each.copy() for each in case.inputs], case.layout
-    inputs[poisoned][3, 0 if poisoned else layout.key_heads * layout.key_size] = np.nan
+    inputs, size = [each.copy() for each in case.inputs], case.layout.shape[-1]
+    inputs[poisoned][3, column] = np.nan
     outputs = replace(case, inputs=inputs).run(case.empty_pool(), (0, TOKENS, 0, 1))
-    assert np.isnan(outputs[3:, : layout.value_size]).all()
+    assert np.isnan(outputs[3:, :size]).all()
     assert np.isfinite(outputs[:3]).all()
-    assert np.isfinite(outputs[:, -layout.value_size :]).all()
+    assert np.isfinite(outputs[:, -size:]).all()
