@@ -2,14 +2,13 @@
 
 import json
 import re
-from dataclasses import dataclass
 from typing import Any
 
 import llguidance
 from llguidance import gbnf_to_lark as gbnf
 
 from precast.runtime.chat.messages import Schema
-from precast.runtime.chat.subset import Subset, resolve
+from precast.runtime.chat.subset import Subset
 from precast.runtime.errors import RequestError
 
 # Whitespace is bounded, or a small model may indent until it runs out of tokens.
@@ -19,19 +18,6 @@ _SUBJECT = re.compile(r'%json \{"\$comment": ("(?:[^"\\]|\\.)*")')
 _ANY_CHARACTER = "(?s:.)"
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Argument:
-    """One property of a tool's schema, for a dialect that writes each between markers of its own."""
-
-    name: str
-    required: bool
-    json: str
-    """An expression that matches its value as JSON on one line."""
-    text: str | None
-    """A terminal's expression that matches its value as bare text, if that can be a string."""
-    only_text: bool
-
-
 def json_rule(schema: Schema, *, one_line: bool = False, strict: bool = True, subject: str = "the answer") -> str:
     """Return an expression that matches the JSON that a schema allows. `Subset` explains the last two arguments."""
     return _rule(Subset(schema, strict=strict, subject=subject).root, one_line, subject)
@@ -39,31 +25,6 @@ def json_rule(schema: Schema, *, one_line: bool = False, strict: bool = True, su
 
 def schema_grammar(schema: Schema, *, strict: bool = True) -> str:
     return f"start: {json_rule(schema, strict=strict)}"
-
-
-def arguments(schema: Schema, *, strict: bool, subject: str) -> list[Argument]:
-    """List the properties of an object's schema, in its order."""
-    subset = Subset(schema, strict=strict, subject=subject)
-    top = resolve(subset.root, subset.root)
-    if not isinstance(top, dict) or not isinstance(properties := top.get("properties"), dict):
-        return []
-    listed = top.get("required")
-    required = {name for name in listed if isinstance(name, str)} if isinstance(listed, list) else set()
-    found = []
-    for name, part in properties.items():
-        rule = _rule(subset.standalone(part), True, subject)
-        options = [each if isinstance(each, dict) else {} for each in subset.alternatives(part) if each is not False]
-        texts = list(filter(None, map(_text, options)))
-        found.append(
-            Argument(
-                name=name,
-                required=name in required,
-                json=rule,
-                text=f"({' | '.join(texts)})" if texts else None,
-                only_text=bool(texts) and all(map(_only_text, options)),
-            )
-        )
-    return found
 
 
 def subject_of(line: str) -> str | None:
@@ -79,22 +40,18 @@ def _rule(schema: dict[str, Any], one_line: bool, subject: str) -> str:
     return "%json " + json.dumps({"$comment": subject, **schema, "x-guidance": options}, ensure_ascii=False)
 
 
-def _listed(schema: Schema) -> list[Any] | None:
+def listed_values(schema: Schema) -> list[Any] | None:
+    """Return the values of a schema's `const` or `enum`, if it has one."""
     values = [schema["const"]] if "const" in schema else schema.get("enum")
     return values if isinstance(values, list) else None
 
 
-def _only_text(schema: Schema) -> bool:
-    values = _listed(schema)
-    return schema.get("type") in ("string", ["string"]) or all(isinstance(value, str) for value in values or [None])
-
-
-def _text(schema: Schema) -> str | None:
+def text_terminal(schema: Schema) -> str | None:
     """Return a terminal's expression for the strings that a schema allows. Its `format` is not enforced."""
     kinds = schema.get("type", "string")
     if "string" not in (kinds if isinstance(kinds, list) else [kinds]):
         return None
-    if (values := _listed(schema)) is not None:
+    if (values := listed_values(schema)) is not None:
         return " | ".join(json.dumps(value, ensure_ascii=False) for value in values if isinstance(value, str)) or None
     least, most = (n if type(n) is int else "" for n in map(schema.get, ("minLength", "maxLength")))
     text = f"/{_ANY_CHARACTER}{{{least or 0},{most}}}/"

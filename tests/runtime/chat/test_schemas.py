@@ -10,6 +10,7 @@ import pytest
 from llguidance import gbnf_to_lark
 
 from precast.runtime.chat import schemas
+from precast.runtime.chat.subset import Subset
 from precast.runtime.errors import RequestError
 from precast.runtime.request import Constraint
 from support.vocabularies import accepts, byte_level, guides_for
@@ -66,9 +67,10 @@ def test_a_grammar_agrees_with_pydantic_on_its_own_schema(kind, good, bad):
     with pytest.raises(pydantic.ValidationError):
         model.model_validate_json(json.dumps({"value": bad}))
     whole = schemas.schema_grammar(model.model_json_schema())
-    (argument,) = schemas.arguments(model.model_json_schema(), strict=True, subject="the tool")
+    subset = Subset(model.model_json_schema(), strict=True, subject="the tool")
+    part = schemas.schema_grammar(subset.standalone(subset.root["properties"]["value"]))
     assert [fits(whole, json.dumps({"value": value})) for value in (good, bad)] == [True, False]
-    assert [fits(f"start: {argument.json}", json.dumps(value)) for value in (good, bad)] == [True, False]
+    assert [fits(part, json.dumps(value)) for value in (good, bad)] == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -106,24 +108,22 @@ def test_a_refusal_says_where_the_fault_is_in_the_users_terms(schema, message):
 
 
 @pytest.mark.parametrize(
-    ("schema", "good", "bad", "only_text"),
+    ("schema", "good", "bad"),
     [
-        ({"enum": ["a b", "é"]}, "é", "a", True),
-        ({"type": "string", "pattern": r"\d/", "maxLength": 4}, "a\n1/", "abc1/", True),
-        ({"anyOf": [{"type": "string", "pattern": "^a+$"}, {"type": "null"}]}, "aa", "ab", False),
+        ({"enum": ["a b", "é"]}, "é", "a"),
+        ({"type": "string", "pattern": r"\d/", "maxLength": 4}, "a\n1/", "abc1/"),
+        ({"type": "string", "pattern": "^a+$"}, "aa", "ab"),
     ],
 )
-def test_an_argument_may_be_bare_text(schema, good, bad, only_text):
-    text, number = schemas.arguments(holding(a=schema, b={"type": "integer"}), strict=True, subject="the tool")
-    assert [fits(f"start: TEXT\nTEXT: {text.text}", each) for each in (good, bad)] == [True, False]
-    assert (text.only_text, text.required, number.text) == (only_text, True, None)
+def test_a_string_may_be_bare_text(schema, good, bad):
+    assert [fits(f"start: TEXT\nTEXT: {schemas.text_terminal(schema)}", each) for each in (good, bad)] == [True, False]
 
 
 def test_references_cannot_make_a_small_schema_much_work():
     big = holding(**{f"p{index}": {"type": "null"} for index in range(3000)})
-    schema = {**holding(**{f"a{index}": {"$ref": "#/$defs/big"} for index in range(3000)}), "$defs": {"big": big}}
+    subset = Subset({"$defs": {"big": big}}, strict=True, subject="the tool")
     with pytest.raises(RequestError, match="too large"):
-        schemas.arguments(schema, strict=True, subject="the tool")
+        list(map(subset.standalone, [{"$ref": "#/$defs/big"}] * 3000))
 
 
 def test_a_chain_of_gbnf_rules_is_converted_in_linear_work(monkeypatch):
