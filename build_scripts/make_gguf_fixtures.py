@@ -69,10 +69,23 @@ def write_published(folder: Path, overrides: dict) -> str:
     return config["architectures"][0]
 
 
+def keep_tokenizer(folder: Path) -> None:
+    """Keep transformers from swapping in the family's own class, which would add its special tokens."""
+    path, plain = folder / "tokenizer_config.json", "PreTrainedTokenizerFast"
+    settings = {"tokenizer_class": plain, "auto_map": {"AutoTokenizer": [plain, None]}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+    # It knows no kimi_k2, and cannot open the tokenizer beside such a config. The converter goes by the class.
+    path = folder / "config.json"
+    path.write_text(path.read_text().replace('"kimi_k2"', '"deepseek_v3"'))
+
+
 def convert(folder: Path, architecture: str, output: Path) -> None:
     # The converter knows a pre-tokenizer by the hash of some ids, and has never seen this vocabulary.
     conversion.base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
     converter = conversion.get_model_class(architecture)
+    if architecture.startswith(("Gemma2", "Gemma4", "Glm4")):
+        # These would take only the family's own kind of tokenizer.
+        converter.set_vocab = converter._set_vocab_gpt2
     if hasattr(converter, "opt_num_mtp_layers"):
         converter.no_mtp = "mtp_num_hidden_layers" not in json.loads((folder / "config.json").read_text())
     # transformers would rename and override the fields that the converter needs.
@@ -96,7 +109,9 @@ def main(names: list[str]) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             folder, output = Path(scratch, name), CONVERTED / f"{name}.gguf"
             if name in CONVERSIONS:
-                convert(folder, write_published(folder, CONVERSIONS[name].config), output)
+                architecture = write_published(folder, CONVERSIONS[name].config)
+                keep_tokenizer(folder)
+                convert(folder, architecture, output)
                 continue
             if name in CONFIGS:
                 convert(folder, write_checkpoint(folder, CONFIGS[name]), output)

@@ -68,7 +68,9 @@ def main(names: list[str]) -> None:
             continue
         with tempfile.TemporaryDirectory() as folder:
             base, settings = TINY_ADAPTERS.get(name) or (TINY[name], None)
-            write_tiny_checkpoint(folder, **base)
+            config = write_tiny_checkpoint(folder, **base) / "config.json"
+            # transformers has no model_type for Kimi K2, whose config names DeepSeek-V3's class.
+            config.write_text(config.read_text().replace('"kimi_k2"', '"deepseek_v3"'))
             record(name, folder, 200, settings and write_tiny_adapter(Path(folder, "adapter"), base, **settings))
 
 

@@ -90,6 +90,24 @@ class GGUFForm:
         """Undo what the converter did to the values of a vector. A norm's offset is taken off in any case."""
         return values
 
+    def is_spare(self, name: str) -> bool:
+        """Whether a tensor of the file is one that no answer depends on."""
+        return False
+
+    def sliding_layers(self, period: int) -> list[bool]:
+        """Follow the file's list, or else let the last layer of each period see everything."""
+        keys, pattern = self.keys, "attention.sliding_window_pattern"
+        if isinstance(keys.values.get(pattern, period), int):
+            return [(layer + 1) % keys.count(pattern, period) > 0 for layer in range(self.layers)]
+        return list(map(bool, keys.per_layer(pattern, self.layers)))
+
+    def windows(self, period: int) -> Config:
+        window = self.keys.count("attention.sliding_window", 0, least=0)
+        kinds = [
+            "sliding_attention" if window and slides else "full_attention" for slides in self.sliding_layers(period)
+        ]
+        return {"sliding_window": window or self.context, "layer_types": kinds}
+
     def key_shape(self) -> tuple[int, int]:
         """The number of key heads, and their size."""
         keys = self.keys.section("attention")

@@ -56,6 +56,14 @@ def _linear(plain: _Unscaled, parameters: ConfigFields) -> Rope:
     return Rope(tuple(frequency / parameters.number("factor") for frequency in plain.frequencies), plain.context)
 
 
+def _proportional(plain: _Unscaled, parameters: ConfigFields) -> Rope:
+    """A share of the pairs keep the frequencies that they have in a whole head, and the others stand still."""
+    holder = parameters if "partial_rotary_factor" in parameters else plain.model
+    pairs = int(holder.number("partial_rotary_factor", 1.0) * len(plain.frequencies))
+    turning = (frequency / parameters.number("factor", 1.0) for frequency in plain.frequencies[:pairs])
+    return Rope((*turning, *(0.0 for _ in plain.frequencies[pairs:])), plain.context)
+
+
 def _factors(plain: _Unscaled, parameters: ConfigFields) -> Rope:
     """A divisor for each pair, which is how a GGUF file states Llama 3's scaling."""
     return Rope(plain.divided(parameters, "factors"), plain.context)
@@ -115,6 +123,7 @@ def _longrope(plain: _Unscaled, parameters: ConfigFields) -> Rope:
 _SCALINGS: dict[str, Callable[[_Unscaled, ConfigFields], Rope]] = {
     "default": _default,
     "linear": _linear,
+    "proportional": _proportional,
     "factors": _factors,
     "llama3": _llama3,
     "yarn": _yarn,
@@ -140,15 +149,15 @@ def read_rope(
             raise parameters.refuse(name, "a config without it")
     if head_size > MAX_HEAD_SIZE:
         raise ConfigError(f"The model's heads have a size of {head_size:,}, and precast takes up to {MAX_HEAD_SIZE:,}.")
+    scale = _SCALINGS[parameters.choice(type_field(parameters), _SCALINGS, "default")]
     holder = parameters if "partial_rotary_factor" in parameters else fields
-    share = holder.number("partial_rotary_factor", 1.0)
+    share = 1.0 if scale is _proportional else holder.number("partial_rotary_factor", 1.0)
     size = int(head_size * share)
     if share != 1 and not (partial and 0 < size <= head_size and size % 2 == 0):
         raise holder.refuse("partial_rotary_factor", "a share of a head that is an even size" if partial else "1")
     base = parameters.number("rope_theta", base)
     if base <= 1:
         raise (parameters if "rope_theta" in parameters else fields).refuse("rope_theta", "a number above 1")
-    scale = _SCALINGS[parameters.choice(type_field(parameters), _SCALINGS, "default")]
     if fields.flag(LONG_CONTEXT, False) and scale is not _longrope:
         raise ConfigError("--long-context is for a model with LongRoPE, and this one has its whole context without it.")
     return scale(_Unscaled(base, [base ** (-pair / size) for pair in range(0, size, 2)], fields), parameters)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,8 @@ def _view(weight: Weight, checkpoint: Tensors, number: int) -> View:
     source = _stored_name(name, checkpoint.tensors)
     if source not in checkpoint.tensors and weight.part_of:
         whole = _stored_name(weight.part_of[0], checkpoint.tensors)
+        if len(weight.shape) == 1 and whole in checkpoint.tensors:
+            return _vector(weight, checkpoint, whole, *weight.part_of[1:])
         # Where both are missing, an error names the one that checkpoints of this family usually have.
         if whole in checkpoint.tensors or ".experts." not in whole:
             return _cut(weight, checkpoint, number, whole, *weight.part_of[1:])
@@ -48,13 +50,18 @@ def _view(weight: Weight, checkpoint: Tensors, number: int) -> View:
     return View(source, _require(checkpoint, source, weight.shape[-2:]), partial(checkpoint.read, source))
 
 
-def _vector(weight: Weight, checkpoint: Tensors, source: str) -> View:
+def _vector(weight: Weight, checkpoint: Tensors, source: str, first: int = 0, total: int = 0) -> View:
+    """View a whole tensor, or some values from `first` on, of the `total` that it holds for each run."""
+    runs = weight.runs or 1
+    size = weight.shape[0] // runs
+
     def read(rows: slice) -> NDArray[Any]:
-        values = checkpoint.read(source).reshape(-1, weight.taps or 1).T.ravel()[rows]
+        values = checkpoint.read(source).reshape(-1, weight.taps or 1).T.reshape(runs, -1)
+        values = values[:, first :: weight.stride if total else 1][:, :size].ravel()[rows]
         return values.astype(np.float32) + np.float32(weight.offset) if weight.offset else values
 
-    shape = (weight.shape[0] // weight.taps, weight.taps) if weight.taps else weight.shape
-    return View(source, _require(checkpoint, source, shape, any_ones=True), read)
+    shape = (size // weight.taps, weight.taps) if weight.taps else (runs, total or size)
+    return View(source, _require(checkpoint, source, shape[not (weight.taps or weight.runs) :], any_ones=True), read)
 
 
 def _cut(weight: Weight, checkpoint: Tensors, number: int, source: str, first: int, total: int) -> View:
@@ -62,13 +69,26 @@ def _cut(weight: Weight, checkpoint: Tensors, number: int, source: str, first: i
     count, shape = weight.shape[0] if len(weight.shape) == 3 else 1, weight.shape[-2:]
     height, columns = shape[::-1] if weight.transposed else shape
     stacked = source in checkpoint.tensors and len(checkpoint.tensors[source].shape) == 3
-    stored = _require(checkpoint, source, (count, total, columns) if stacked else (count * total, columns))
+    by_column = stacked and weight.stored_by_column and checkpoint.tensors[source].format is None
+    whole = (count, columns, total) if by_column else (count, total, columns) if stacked else (count * total, columns)
+    stored = _require(checkpoint, source, whole)
 
     def within(rows: slice, matrix: int = number) -> slice:
         start, stop, _ = rows.indices(height)
-        return slice(matrix * total + first + start, matrix * total + first + stop)
+        base, stride = matrix * total + first, weight.stride
+        return slice(base + stride * start, base + stride * (stop - 1) + 1, stride)
+
+    @cache
+    def turned() -> NDArray[Any]:
+        """Any of its rows takes a read of the whole matrix, so that is kept until the last."""
+        return checkpoint.read(source, slice(number, number + 1)).T[..., 0]
 
     def read(rows: slice) -> NDArray[Any]:
+        if by_column:
+            values = np.ascontiguousarray(turned()[within(rows, 0)])
+            if rows.indices(height)[1] == height:
+                turned.cache_clear()
+            return values
         if stacked:
             return checkpoint.read(source, slice(number, number + 1))[0, within(rows, 0)]
         return checkpoint.read(source, within(rows))

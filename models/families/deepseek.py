@@ -1,10 +1,10 @@
-"""DeepSeek-V3."""
+"""DeepSeek-V3, and GLM-4.7-Flash and Kimi K2, which have its shape and its GGUF form."""
 
 from dataclasses import replace
 
 from precast.models import ops
 from precast.models.config import ConfigError, ConfigFields
-from precast.models.families.llama import Llama
+from precast.models.families.llama import Llama, text_half
 from precast.models.gguf import Config, GGUFForm
 from precast.models.layers.basic import DecoderConfig
 from precast.models.layers.caches import Step
@@ -97,6 +97,37 @@ class DeepseekV3(Llama):
         return GroupedExperts(name, self.config, experts, self.fields, "e_score_correction_bias", shared_limit=0.0)
 
 
+class Glm4MoeLite(DeepseekV3):
+    defaults = {
+        **DeepseekV3.defaults,
+        "max_position_embeddings": 202752,
+        "rms_norm_eps": 1e-5,
+        "q_lora_rank": 768,
+        "qk_nope_head_dim": 192,
+        "v_head_dim": 256,
+        "moe_intermediate_size": 1536,
+        "n_routed_experts": 64,
+        "num_experts_per_tok": 4,
+        "n_group": 1,
+        "topk_group": 1,
+        "routed_scaling_factor": 1.8,
+    }
+
+    def is_dense(self, layer: int) -> bool:
+        if "mlp_layer_types" not in self.fields:
+            return layer == 0
+        return self.fields.choices("mlp_layer_types", ("dense", "sparse"), self.config.layers)[layer] == "dense"
+
+
+class KimiK2(DeepseekV3):
+    """As a text model, or as the text half of K2.5."""
+
+    def __init__(self, fields: ConfigFields) -> None:
+        super().__init__(text_half(fields) if "text_config" in fields else fields)
+        if self.fields.count("moe_layer_freq", 1) != 1:
+            raise self.fields.refuse("moe_layer_freq", "1")
+
+
 class DeepseekV3GGUF(GGUFForm):
     model_type = "deepseek_v3"
     names = {"mlp.gate.e_score_correction_bias": "exp_probs_b.bias"}
@@ -132,7 +163,9 @@ class DeepseekV3GGUF(GGUFForm):
 
     def _routing(self) -> Config:
         keys = self.keys
-        if (function := keys.count("expert_gating_func", 0, least=0) or _SOFTMAX) == _SOFTMAX:
+        # GLM-4.7-Flash's config names no function, and so its files are known by their sizes, as in llama.cpp.
+        is_glm = self.layers in (47, 48) and self.tensors.rows("token_embd.weight") == 154880
+        if (function := keys.count("expert_gating_func", 0, least=0) or (_SIGMOID if is_glm else _SOFTMAX)) == _SOFTMAX:
             raise ConfigError(
                 "It routes to its experts by softmax, as DeepSeek-V2 does, and precast runs only DeepSeek-V3's routing "
                 'by sigmoid. Choose another model. If this one has that, convert it again with "scoring_func": '
@@ -157,5 +190,5 @@ class DeepseekV3GGUF(GGUFForm):
         }
 
 
-FAMILIES = {"deepseek_v3": DeepseekV3}
+FAMILIES = {"deepseek_v3": DeepseekV3, "glm4_moe_lite": Glm4MoeLite, "kimi_k2": KimiK2, "kimi_k25": KimiK2}
 GGUF_FORMS = {"deepseek2": DeepseekV3GGUF}

@@ -1,9 +1,10 @@
 """Llama 2 and 3, and the many models that share their shape, such as SmolLM2. Other families state how they differ."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
-from precast.models.config import ConfigFields
+from precast.models.config import LONG_CONTEXT, ConfigFields
 from precast.models.gguf import Config, GGUFForm
 from precast.models.layers.attention import Attention, AttentionConfig
 from precast.models.layers.basic import DecoderConfig, RMSNorm
@@ -19,6 +20,24 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": "gelu_tanh",
 }
 _PREDICTION_FIELDS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers")
+
+
+def _head_size(fields: ConfigFields, field: str) -> int:
+    size = fields.count(field, fields.count("hidden_size") // fields.count("num_attention_heads"))
+    if size % 2:
+        raise fields.refuse(field, f"an even head size, not {size}")
+    return size
+
+
+def text_half(fields: ConfigFields, tied: bool | None = None) -> ConfigFields:
+    """Return the `text_config` of a model that also sees. The outer config, or else `tied`, may decide on the head."""
+    if "text_config" not in fields:
+        raise fields.refuse("text_config", "an object")
+    outer = (
+        fields if tied is None or "tie_word_embeddings" in fields else fields.with_values({"tie_word_embeddings": tied})
+    )
+    shared = {name: outer.flag(name, False) for name in ("tie_word_embeddings", LONG_CONTEXT) if name in outer}
+    return fields.section("text_config").with_values(shared)
 
 
 class Llama:
@@ -46,28 +65,32 @@ class Llama:
         )
 
     def head_size(self, field: str = "head_dim") -> int:
-        size = self.fields.count(field, self.fields.count("hidden_size") // self.fields.count("num_attention_heads"))
-        if size % 2:
-            raise self.fields.refuse(field, f"an even head size, not {size}")
-        return size
+        return _head_size(self.fields, field)
 
     def read_rope(self, head_size: int) -> Rope:
         return read_rope(self.fields, rope_parameters(self.fields), head_size, self.fields.number("rope_theta", 1e4))
 
-    def attention_config(self, layer: int) -> AttentionConfig:
-        fields = self.fields
+    def rope_parameters_of(self, kind: str) -> ConfigFields:
+        """For a family whose `rope_parameters` go by layer type. The older `rope_scaling` is for full attention."""
+        fields, by_type = self.fields, self.fields.section("rope_parameters")
+        if any(name in by_type for name in ("rope_type", "type", "rope_theta")):
+            raise fields.refuse("rope_parameters", "an entry for full_attention and one for sliding_attention")
+        if kind == "full_attention" and "rope_scaling" in fields:
+            return fields.section("rope_scaling").with_defaults(by_type.section(kind).values)
+        return by_type.section(kind)
+
+    def read_heads(self, fields: ConfigFields) -> AttentionConfig:
         heads, bias = fields.count("num_attention_heads"), fields.flag("attention_bias", False)
         if heads % (kv_heads := fields.count("num_key_value_heads", heads)):
             raise fields.refuse("num_key_value_heads", f"a divisor of the {heads} attention heads")
+        size, rope = _head_size(fields, "head_dim"), self.config.rope
         return AttentionConfig(
-            heads=heads,
-            kv_heads=kv_heads,
-            head_size=self.head_size(),
-            rope=self.config.rope,
-            window=fields.count("sliding_window") if self.slides(layer) else None,
-            qkv_bias=bias,
-            output_bias=bias,
+            heads=heads, kv_heads=kv_heads, head_size=size, rope=rope, qkv_bias=bias, output_bias=bias
         )
+
+    def attention_config(self, layer: int) -> AttentionConfig:
+        window = self.fields.count("sliding_window") if self.slides(layer) else None
+        return replace(self.read_heads(self.fields), window=window)
 
     def slides(self, layer: int) -> bool:
         """Whether a layer has the config's sliding window."""
@@ -88,11 +111,13 @@ class Llama:
             raise self.fields.refuse(field, "at least one layer of full attention")
         return recurrent
 
-    def read_experts(self, size_field: str, renormalize: bool) -> ExpertsConfig:
+    def read_experts(
+        self, size_field: str, renormalize: bool, chosen_field: str = "num_experts_per_tok"
+    ) -> ExpertsConfig:
         count = self.fields.count(self.fields.first_of("num_local_experts", "n_routed_experts", "num_experts"))
-        chosen = self.fields.count("num_experts_per_tok")
+        chosen = self.fields.count(chosen_field)
         if chosen > count:
-            raise self.fields.refuse("num_experts_per_tok", f"no more than the {count} experts")
+            raise self.fields.refuse(chosen_field, f"no more than the {count} experts")
         return ExpertsConfig(
             count=count, chosen=chosen, inner_size=self.fields.count(size_field), renormalize=renormalize
         )

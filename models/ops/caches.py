@@ -36,6 +36,7 @@ def rotations(positions: Tensor, rope: Rope, gains: Gains | None = None) -> Tens
 
 
 class ApplyRope(Op, frozen=True):
+    row_wise = True
     heads: int
     head_size: int
     turning: int
@@ -100,6 +101,8 @@ class Attention(Op, frozen=True):
     window: int | None
     cap: float | None = None
     sinks: bool = False
+    selected: bool = False
+    """Whether it has queries for only some of the step's tokens, whose numbers are its second input."""
 
 
 def attention(

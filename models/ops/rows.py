@@ -73,6 +73,7 @@ class RmsNorm(Op, frozen=True):
 
 
 class HeadNorm(Op, frozen=True):
+    row_wise = True
     width: int
     head_size: int
     epsilon: float

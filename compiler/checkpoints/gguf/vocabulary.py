@@ -22,6 +22,7 @@ _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _ENDS_OF_TURN = (
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<|EOT|>"),
     *("<|role_end|>", "<end_of_turn>", "<eos>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
+    *("<turn|>", "<|tool_response>", "<|return|>", "<|call|>"),
 )
 _ADDED = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
 _FILLER = re.compile(r"\[PAD\d+\]")
@@ -44,7 +45,9 @@ class Vocabulary:
         self.special_tokens = {
             f"{name}_token": self._tokens[id] for name, role in _ROLES.items() if (id := self._id(role)) is not None
         }
-        named = (self._ids.get(name) for name in _ENDS_OF_TURN)
+        # In Harmony, `<|end|>` closes only one message of a turn.
+        harmony = "<|return|>" in self._ids and "<|call|>" in self._ids
+        named = (self._ids.get(name) for name in _ENDS_OF_TURN if not (harmony and name == "<|end|>"))
         stops = [*map(self._id, ("eos", "eot", "eom")), *(id for id in named if id is not None and self._is_added(id))]
         self.stop_tokens = tuple(dict.fromkeys(id for id in stops if id is not None))
 

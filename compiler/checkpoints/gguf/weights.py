@@ -117,7 +117,11 @@ class Entries:
     def require_all_taken(self, form: GGUFForm) -> None:
         # Leaving one out would give a model that runs, and answers differently.
         for name in self._entries:
-            if name not in self._taken and not form.layers <= self._blocks.get(name, 0) < form.blocks:
+            if (
+                name not in self._taken
+                and not form.is_spare(name)
+                and not form.layers <= self._blocks.get(name, 0) < form.blocks
+            ):
                 self._metadata.refuse_file(
                     f"has the tensor {name!r}, which is no part of the {form.architecture} architecture "
                     "as precast knows it. Choose another model."
@@ -157,6 +161,8 @@ def _as_stored(weight: Weight, form: GGUFForm, entries: Entries) -> Weight:
 def _views(own: str, wanted: Mapping[str, Weight], form: GGUFForm, entries: Entries) -> Iterator[tuple[str, View]]:
     weight = wanted[own]
     shape = (weight.shape[0] // weight.taps, weight.taps) if weight.taps else weight.shape
+    if weight.runs:
+        shape = weight.runs, weight.shape[0] // weight.runs
     stack, shape = shape[:-2], shape[-2:]
     # The first files of Mixtral had a tensor for each expert.
     if stack and own not in entries and own.replace("_exps.", ".0.") in entries:

@@ -1,11 +1,16 @@
 """Computing only the rows that a step returns."""
 
+from msgspec.structs import replace
+
 from precast.compiler.graph.passes.graph import Graph, Node, variable
-from precast.models.ops import ChooseAll, Experts, Load, Op, PlanExperts, TakeRows, Tensor, rows_of, width_of
+from precast.models.ops import Attention, ChooseAll, Experts, Load, Op, PlanExperts, TakeRows, Tensor, rows_of, width_of
 
 
 def select_rows_early(graph: Graph) -> None:
-    """Move the selection of output rows up to the last attention, which spares a prompt most of its last layer."""
+    """Move the selection of output rows up to the last attention that has a cache of its own.
+
+    That spares a prompt most of its last layer, and all of the layers that share an earlier one's cache.
+    """
     for selection in graph.calls(TakeRows):
         source, rows = selection.inputs
         tail: list[Node[Op]] = [selection]
@@ -17,6 +22,9 @@ def select_rows_early(graph: Graph) -> None:
 
 
 def _is_row_wise(graph: Graph, node: Node[Op]) -> bool:
+    if isinstance(op := node.op, Attention):
+        cache = op.layout, op.window, op.layer
+        return node is not next(n for n in graph.calls(Attention) if (n.op.layout, n.op.window, n.op.layer) == cache)
     if isinstance(node.op, Experts) and (plan := graph.producer(node.inputs[1], PlanExperts)):
         # The plan that gives each head its matrix was made once, for all rows.
         return graph.producer(plan.inputs[0], ChooseAll) is None
@@ -40,6 +48,9 @@ def _on_rows(graph: Graph, tail: list[Node[Op]], rows: Tensor, selected: dict[Te
         return selected[tensor]
 
     for node in tail:
-        inputs = [operand(tensor) for tensor in node.inputs]
-        copies.append(Node(node.op, inputs, [narrowed(tensor) for tensor in node.outputs]))
+        if isinstance(op := node.op, Attention):
+            op, inputs = replace(op, selected=True), [operand(node.inputs[0]), rows, *node.inputs[1:]]
+        else:
+            inputs = [operand(tensor) for tensor in node.inputs]
+        copies.append(Node(op, inputs, [narrowed(tensor) for tensor in node.outputs]))
     return copies

@@ -79,23 +79,26 @@ def attention(
     window: int | None = None,
     cap: float | None = None,
     sinks: bool = False,
+    selected: bool = False,
 ) -> PrimFunc:
     builder, tokens = Builder(), size("tokens")
     # A lone KV head is shared between two tasks, or else decoding one sequence would run on one thread.
     parts = 2 if layout.heads == 1 and heads % 8 == 0 else 1
     width, group = heads * layout.head_size, heads // layout.heads // parts
     queries = builder.tensor("queries", (tokens, width), "float32")
+    numbers = builder.tensor("rows", (tokens,), "int32") if selected else None
     sink_scores = builder.vector("sinks", heads) if sinks else None
     pool = Pool(builder, layout)
     sequences = SequenceTensors(builder)
     outputs = builder.tensor("outputs", (tokens, width), "float32")
 
-    run_tokens = max(TASK_ROWS // group, 1)
+    run_tokens = 1 if selected else max(TASK_ROWS // group, 1)
     runs = Runs(sequences.starts, sequences.count, run_tokens)
-    with builder.parallel(runs.count * layout.heads * parts) as number:
-        part = builder.let(quotient(number, runs.count))
-        sequence, first = runs.find(remainder(number, runs.count))
-        remaining = builder.let(sequences.starts.integer(sequence + 1) - first)
+    count = tokens if selected else runs.count
+    with builder.parallel(count * layout.heads * parts) as number:
+        part, run = builder.let(quotient(number, count)), builder.let(remainder(number, count))
+        sequence, token = runs.find(numbers.integer(run) if numbers else run)
+        first, remaining = run if selected else token, builder.let(sequences.starts.integer(sequence + 1) - token)
         task = Task(
             instructions,
             pool,

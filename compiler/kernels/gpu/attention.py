@@ -71,10 +71,12 @@ def attend_splits(
     window: int | None = None,
     cap: float | None = None,
     sinks: bool = False,
+    selected: bool = False,
 ) -> PrimFunc:
     builder, tokens = Builder(), size("tokens")
     head_size, group, part = layout.head_size, heads // layout.heads, part_size(layout.head_size)
     queries = builder.tensor("queries", (tokens, heads * head_size), "float32")
+    numbers = builder.tensor("rows", (tokens,), "int32") if selected else None
     sink_scores = builder.vector("sinks", heads) if sinks else None
     pool = Pool(builder, layout)
     sequences = SequenceTensors(builder)
@@ -85,7 +87,7 @@ def attend_splits(
     with builder.launch(tokens, heads // rows * SPLITS, warps=WARPS, resident_blocks=1) as thread:
         token, split = thread.x, builder.let(remainder(thread.y, SPLITS))
         first_head = builder.let(quotient(thread.y, SPLITS) * rows)
-        sequence, position = locate_token(thread, sequences, token)
+        sequence, position = locate_token(thread, sequences, numbers.integer(token) if numbers else token)
         last_page = builder.let(quotient(position, PAGE_TOKENS))
         first_part = (outputs + wide((token * heads + first_head) * SPLITS + split) * (4 * part)).pin()
         parts = [first_part + 4 * part * SPLITS * row for row in range(rows)]

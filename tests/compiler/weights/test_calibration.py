@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -8,7 +9,9 @@ from precast.compiler.checkpoints import open_checkpoint
 from precast.compiler.formats import Q4, Packing
 from precast.compiler.weights.calibration import MAX_TOKENS, calibration_tokens, measure_importance
 from precast.compiler.weights.planning import encode_tensors, plan_tensors
+from precast.models.config import ConfigFields
 from precast.models.families import define
+from precast.models.families.llama import Llama
 from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.errors import CompileError
 from support.checkpoints import tiny_tokenizer
@@ -52,6 +55,29 @@ def test_each_expert_is_weighed_by_the_tokens_that_chose_it(tiny_checkpoint):
         squares += 16 * squares.sum(0) / choices.size
         found = measured[f"model.{mixture}.experts.*.{name}.weight"]
         np.testing.assert_allclose(found, squares / squares.max(1, keepdims=True), rtol=1e-4)
+
+
+def test_layer_that_shares_a_cache_is_measured_on_the_keys_and_values_of_the_other(tiny_checkpoint):
+    # The first block adds nothing, so the second can make the first one's keys and values from the same weights.
+    gains = {"0.self_attn.o_proj.weight": 0, "0.mlp.down_proj.weight": 0}
+    checkpoint, tokens = open_checkpoint(tiny_checkpoint(test_gains=gains)), list(range(331)) * 2
+    read, copied = (
+        checkpoint.read,
+        ("1.input_layernorm.weight", "1.self_attn.k_proj.weight", "1.self_attn.v_proj.weight"),
+    )
+    checkpoint.read = lambda name, *rows: read(name.replace(".1.", ".0.") if name.endswith(copied) else name, *rows)
+
+    class Sharing(Llama):
+        def attention_config(self, layer):
+            return replace(super().attention_config(layer), kv_layer=0 if layer else None)
+
+    plain, sharing = (
+        dict(measure_importance(family(ConfigFields(checkpoint.config)).decoder(), checkpoint, tokens))
+        for family in (Llama, Sharing)
+    )
+    assert plain["model.layers.1.self_attn.o_proj.weight"].min() > 0
+    for name, importance in sharing.items():
+        np.testing.assert_array_equal(importance, plain[name], name)
 
 
 @pytest.mark.parametrize("name", ["tiny-gemma3", "tiny-phi3"])

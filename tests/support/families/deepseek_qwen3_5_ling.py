@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from support.tiny import Case, ModelType, Weights
+from support.tiny import Case, Conversion, ModelType, Weights
 
 _LATENT = {"kv_lora_rank": 44, "qk_nope_head_dim": 18, "qk_rope_head_dim": 10, "v_head_dim": 21}
 _GROUPED = {
@@ -71,6 +71,15 @@ _CONFIGS = {
         "expert_swiglu_limit_list": [0, 0.7, 0, 0.7],
         "share_expert_swiglu_limit_list": [0, 0, 0.5, 0.5],
     },
+}
+
+
+_ONE_GROUP = _CONFIGS["deepseek_v3"] | {"n_group": 1, "topk_group": 1, "n_routed_experts": 5, "n_shared_experts": 1}
+_CONFIGS["glm4_moe_lite"] = _ONE_GROUP | {"architectures": ["Glm4MoeLiteForCausalLM"]}
+_CONFIGS["kimi_k2"] = _ONE_GROUP | {
+    "moe_layer_freq": 1,
+    "rope_scaling": {"type": "yarn", "factor": 8.0, "original_max_position_embeddings": 128}
+    | dict.fromkeys(("beta_fast", "beta_slow", "mscale", "mscale_all_dim"), 1.0),
 }
 
 
@@ -192,6 +201,8 @@ MODEL_TYPES = {name: ModelType(config, _draw) for name, config in _CONFIGS.items
 MODEL_TYPES |= {name: ModelType(_CONFIGS[name], _draw, qwen_beside_vision_tower) for name in ("qwen3_5", "qwen3_5_moe")}
 
 CASES = {
+    "tiny-glm4.7-flash": Case({"model_type": "glm4_moe_lite"}),
+    "tiny-kimi-k2": Case({"model_type": "kimi_k2"}),
     "tiny-deepseek-v3": Case(
         {
             "model_type": "deepseek_v3",
@@ -211,3 +222,7 @@ CASES = {
     ),
     "tiny-ling3": Case({"model_type": "bailing_hybrid"}, in_ci=("cuda", "metal", "aarch64")),
 }
+
+_SMALL = {"vocab_size": 303, "hidden_size": 16, "intermediate_size": 10, "moe_intermediate_size": 5, "q_lora_rank": 9}
+_SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 2, "kv_lora_rank": 12, "norm_topk_prob": True}
+CONVERSIONS = {name: Conversion(_SMALL | {"model_type": name}) for name in ("glm4_moe_lite", "kimi_k2")}

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from support.tiny import Case, ModelType, Weights
+from support.tiny import Case, Conversion, ModelType, Weights
 
 _GEMMA = {
     "hidden_act": None,
@@ -15,7 +15,21 @@ _GEMMA = {
     "sliding_window_pattern": 2,
     "num_hidden_layers": 3,
 }
+_MINISTRAL = {
+    "head_dim": 20,
+    "rope_theta": None,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 1e4,
+        "factor": 32.0,
+        "original_max_position_embeddings": 32,
+        "mscale": 1.0,
+        "mscale_all_dim": 0.8,
+        "llama_4_scaling_beta": 0.25,
+    },
+}
 _CONFIGS = {
+    "ministral3": {"architectures": ["Ministral3ForCausalLM"], **_MINISTRAL},
     "llama": {},
     "mistral": {"architectures": ["MistralForCausalLM"], "sliding_window": None},
     "mixtral": {"architectures": ["MixtralForCausalLM"], "num_local_experts": 5, "num_experts_per_tok": 2},
@@ -93,6 +107,7 @@ MODEL_TYPES = {name: ModelType(config, _draw) for name, config in _CONFIGS.items
 MODEL_TYPES["gemma3"] = ModelType(_CONFIGS["gemma3"], _draw, _beside_vision_tower)
 
 CASES = {
+    "tiny-ministral3": Case({"model_type": "ministral3"}, in_ci=("cuda",)),
     "tiny-mistral": Case(
         {"model_type": "mistral", "sliding_window": 40, "head_dim": 48, "tie_word_embeddings": False},
         limit=0.0018,
@@ -188,3 +203,6 @@ LONG_PHI3 = {
     "rope_scaling": _longrope(6),
 }
 """It has a recording too, which only a compile with `--long-context` matches."""
+
+_SMALL = {"vocab_size": 303, "hidden_size": 16, "intermediate_size": 10, "num_attention_heads": 2, "head_dim": 8}
+CONVERSIONS = {"ministral3": Conversion(_SMALL | {"model_type": "ministral3"})}
