@@ -6,6 +6,7 @@ Both precast and llama.cpp's convert_hf_to_gguf.py read the folder. The converte
 """
 
 import argparse
+import itertools
 import json
 import math
 import shutil
@@ -57,6 +58,15 @@ _QWEN = {
         "mrope_interleaved": True,
     },
 }
+_GEMMA4 = {
+    "model_type": "gemma4_text",
+    "hidden_size": 1536,
+    "num_attention_heads": 8,
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "final_logit_softcapping": 30.0,
+    "tie_word_embeddings": True,
+}
 SHAPES: dict[str, dict[str, Any]] = {
     "deepseek-v3-1b": _LATENT
     | {
@@ -106,6 +116,46 @@ SHAPES: dict[str, dict[str, Any]] = {
         # One limit too many makes transformers reject the config, so the converter reads its fields as they are.
         "expert_swiglu_limit_list": [0] * 10 + [4] * 3,
         "share_expert_swiglu_limit_list": [0] * 10 + [4] * 3,
+    },
+    "gemma4-1b": _GEMMA4
+    | {
+        "num_hidden_layers": 20,
+        "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 4,
+        "sliding_window": 512,
+        "num_key_value_heads": 1,
+        "num_kv_shared_layers": 10,
+        "intermediate_size": 5120,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 256,
+        "vocab_size_per_layer_input": 49152,
+    },
+    "gemma4-moe-1b": _GEMMA4
+    | {
+        "num_hidden_layers": 12,
+        "layer_types": (["sliding_attention"] * 5 + ["full_attention"]) * 2,
+        "sliding_window": 1024,
+        "num_key_value_heads": 4,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+        "intermediate_size": 1280,
+        "enable_moe_block": True,
+        "num_experts": 28,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 512,
+    },
+    "gpt-oss-1b": {
+        "model_type": "gpt_oss",
+        "num_hidden_layers": 10,
+        "hidden_size": 1280,
+        "intermediate_size": 1280,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 64,
+        "sliding_window": 128,
+        "num_local_experts": 16,
+        "num_experts_per_tok": 4,
+        "rope_theta": 1.5e5,
+        "rope_scaling": {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 4096},
     },
     "llama3-8b": {
         "model_type": "llama",
@@ -165,12 +215,39 @@ def write_weights(path: Path, tensors: dict[str, Draw]) -> None:
             file.writelines(tensor.pieces(random))
 
 
-def write_tokenizer(folder: Path) -> None:
+def write_tokenizer(folder: Path, sentencepiece: bool) -> None:
     shutil.copyfile(hf_hub_download(SMOL, "tokenizer.json"), folder / "tokenizer.json")
     settings = json.loads(Path(hf_hub_download(SMOL, "tokenizer_config.json")).read_text())
+    if sentencepiece:
+        respell_as_sentencepiece(folder / "tokenizer.json")
+        settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     # Without this, transformers swaps in Qwen's rule for cutting words, and the converter does not know the result.
     settings["auto_map"] = {"AutoTokenizer": [settings["tokenizer_class"], None]}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=1))
+
+
+def respell_as_sentencepiece(path: Path) -> None:
+    """Make a byte-level BPE into the only kind that Gemma 4's converter takes. Its ASCII tokens keep their ids."""
+    document, spaces = json.loads(path.read_bytes()), str.maketrans("ĠĊ", "▁\n")
+    model, spare = document["model"], (f"<0x{n:02X}>" if n < 256 else f"<unused{n}>" for n in itertools.count())
+
+    def respelled(token: str) -> str | None:
+        return token.translate(spaces) if token.strip("ĠĊ").isascii() else None
+
+    model["vocab"] = {respelled(token) or next(spare): id for token, id in model["vocab"].items()}
+    pairs = (
+        [respelled(side) for side in (each.split() if isinstance(each, str) else each)] for each in model["merges"]
+    )
+    model["merges"] = [pair for pair in pairs if all(pair) and "".join(map(str, pair)) in model["vocab"]]
+    model["byte_fallback"] = True
+    restore = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
+    document |= {
+        "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+        "pre_tokenizer": None,
+        "post_processor": None,
+        "decoder": {"type": "Sequence", "decoders": [restore, {"type": "ByteFallback"}, {"type": "Fuse"}]},
+    }
+    path.write_text(json.dumps(document))
 
 
 def main() -> None:
@@ -182,7 +259,7 @@ def main() -> None:
     tensors = draw_weights(config, Deferred())
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config, indent=1))
-    write_tokenizer(folder)
+    write_tokenizer(folder, sentencepiece=config["model_type"].startswith("gemma4"))
     write_weights(folder / "model.safetensors", tensors)
     print(f"{folder}: {sum(math.prod(tensor.shape) for tensor in tensors.values()):,} parameters")
 
