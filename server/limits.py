@@ -35,8 +35,6 @@ GRAMMAR_BYTES = 2**19
 """Covers a schema, a regex, a grammar, or all the tools' schemas together."""
 WRITTEN_GRAMMAR_CHARACTERS = 2**17
 """Lark and GBNF can nest far more densely than a schema, and so cost more to compile."""
-ALL_GRAMMAR_BYTES = 2**21
-"""A grammar's size times the number of answers, each of which has a parser of its own."""
 EMBEDDING_INPUTS = 2048
 EMBEDDING_TOKENS = 2**20
 """Of all the inputs of one request."""
@@ -100,4 +98,3 @@ def check_job(job: Job, context: int) -> None:
     constraint = job.requests[0].constraint
     size = len(constraint.grammar.encode()) if constraint and constraint.grammar else 0
     check_size("The size of the schemas or grammar", size, GRAMMAR_BYTES, "response_format")
-    check_size("The schemas' or grammar's size times the answers", size * len(job.requests), ALL_GRAMMAR_BYTES, "n")

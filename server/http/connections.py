@@ -15,8 +15,8 @@ from uvicorn.server import ServerState
 from precast.server import limits
 from precast.server.errors import logger
 
-_SPARE_DESCRIPTORS = 32
-"""For the files that the process opens while it serves."""
+_SPARE_DESCRIPTORS = 160
+"""For the files that the process opens while it serves, and a pipe to each of up to 128 running grammars."""
 _READ_BYTES = 2**14
 """What is parsed at a time. A body in chunks of one byte costs microseconds for each."""
 _NEWCOMER_SECONDS = 0.25
