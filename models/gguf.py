@@ -158,7 +158,13 @@ class GGUFForm:
             raise keys.refuse("attn_factor", "1")
         factor = factor if kind == "linear" else 1.0
         if "rope_freqs.weight" in self.tensors:
-            return {"rope_type": "factors", "factors": [factor * divisor for divisor in factors("rope_freqs")]}
+            divisors = factors("rope_freqs")
+            turning = divisors.count(1.0)
+            if 0 < turning < pairs and min(divisors[turning:]) > 1e20:
+                # A hair more than the share, which no rounding takes below that many pairs.
+                share = math.nextafter(turning / pairs, 1)
+                return {"rope_type": "proportional", "partial_rotary_factor": share, "factor": factor}
+            return {"rope_type": "factors", "factors": [factor * divisor for divisor in divisors]}
         return {"rope_type": "default"} if factor == 1 else {"rope_type": "linear", "factor": factor}
 
     def _yarn(self, keys: ConfigFields, factor: float) -> Config:

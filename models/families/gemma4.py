@@ -1,13 +1,12 @@
 """Gemma 4, dense or with experts, as a text model or as the text half of one that also sees and hears."""
 
-import math
 import re
 from dataclasses import replace
 
 import numpy as np
 
 from precast.models import ops
-from precast.models.config import ConfigError, ConfigFields
+from precast.models.config import ConfigFields
 from precast.models.families.gemma2 import Gemma2
 from precast.models.families.llama import text_half
 from precast.models.gguf import Config, GGUFForm, Vector
@@ -98,7 +97,7 @@ class Gemma4(Gemma2):
         return replace(super().read_config(), norm_offset=0.0, mlp_bias=False)
 
     def is_causal(self) -> bool:
-        return self.fields.values.get("use_bidirectional_attention") in (None, "vision")
+        return self.fields.choice("use_bidirectional_attention", ("all", "vision"), "vision") == "vision"
 
     def slides(self, layer: int) -> bool:
         # transformers makes the last layer a full one, whatever the config says.
@@ -214,18 +213,11 @@ class Gemma4GGUF(GGUFForm):
         return self.sizes("feed_forward_length")[0]
 
     def rope(self, default_base: float = 1e6) -> Config:
-        full = super().rope(default_base)
-        if divisors := full.pop("factors", None):
-            pairs = divisors.count(1.0)
-            if any(divisor < 1e20 for divisor in divisors[pairs:]):
-                raise ConfigError("Its rope_freqs are not those of proportional RoPE. Convert the model again.")
-            # A hair more, which no rounding takes below that many pairs.
-            full |= {"rope_type": "proportional", "partial_rotary_factor": math.nextafter(pairs / len(divisors), 2)}
         size = self.keys.count("attention.key_length_swa")
         if self.keys.count("rope.dimension_count_swa", size) != size:
             raise self.keys.refuse("rope.dimension_count_swa", f"the head size of {size}")
         local = {"rope_type": "default", "rope_theta": self.keys.number("rope.freq_base_swa", 1e4)}
-        return {"full_attention": full, "sliding_attention": local}
+        return {"full_attention": super().rope(default_base), "sliding_attention": local}
 
     def config(self) -> Config:
         keys, slides = self.keys, self.sliding_layers(6)
