@@ -73,6 +73,8 @@ def keep_tokenizer(folder: Path) -> None:
     """Keep transformers from swapping in the family's own class, which would add its special tokens."""
     path, plain = folder / "tokenizer_config.json", "PreTrainedTokenizerFast"
     settings = {"tokenizer_class": plain, "auto_map": {"AutoTokenizer": [plain, None]}}
+    if json.loads((folder / "config.json").read_text())["model_type"] == "nemotron_h":
+        del settings["auto_map"]  # Its converter would look for the code that this names.
     path.write_text(json.dumps(json.loads(path.read_text()) | settings))
     # It knows no kimi_k2, and cannot open the tokenizer beside such a config. The converter goes by the class.
     path = folder / "config.json"
@@ -88,8 +90,10 @@ def convert(folder: Path, architecture: str, output: Path) -> None:
         converter.set_vocab = converter._set_vocab_gpt2
     if hasattr(converter, "opt_num_mtp_layers"):
         converter.no_mtp = "mtp_num_hidden_layers" not in json.loads((folder / "config.json").read_text())
-    # transformers would rename and override the fields that the converter needs.
-    published = json.loads((folder / "config.json").read_text()) if architecture.startswith("Bailing") else None
+    # transformers would rename and override Ling's fields, and add some that make a dense Nemotron-H pass for sparse.
+    config = json.loads((folder / "config.json").read_text())
+    dense_nemotron = config["model_type"] == "nemotron_h" and "num_experts_per_tok" not in config
+    published = config if dense_nemotron or architecture.startswith("Bailing") else None
     converter(folder, gguf.LlamaFileType.MOSTLY_BF16, output, eager=True, hparams=published).write()
 
 

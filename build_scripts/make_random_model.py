@@ -157,6 +157,43 @@ SHAPES: dict[str, dict[str, Any]] = {
         "rope_theta": 1.5e5,
         "rope_scaling": {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 4096},
     },
+    "lfm2-1b": {
+        "model_type": "lfm2",
+        "num_hidden_layers": 16,
+        "layer_types": ["full_attention" if layer in (2, 5, 8, 10, 12, 14) else "conv" for layer in range(16)],
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "block_auto_adjust_ff_dim": False,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "norm_eps": 1e-6,
+        "rope_theta": 1e6,
+        "tie_word_embeddings": True,
+    },
+    "nemotron-h-1b": {
+        "model_type": "nemotron_h",
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+        "head_dim": 128,
+        "mamba_head_dim": 64,
+        "n_groups": 8,
+        "ssm_state_size": 128,
+        "layer_norm_epsilon": 1e-6,
+        "num_hidden_layers": 20,
+        "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEME",
+        "hidden_size": 1536,
+        "intermediate_size": 1024,
+        "mamba_num_heads": 48,
+        "n_routed_experts": 24,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 6,
+        "moe_intermediate_size": 1024,
+        "moe_shared_expert_intermediate_size": 2048,
+        "n_group": 1,
+        "topk_group": 1,
+        "norm_topk_prob": True,
+        "routed_scaling_factor": 2.5,
+    },
     "llama3-8b": {
         "model_type": "llama",
         "vocab_size": 128256,
@@ -215,14 +252,16 @@ def write_weights(path: Path, tensors: dict[str, Draw]) -> None:
             file.writelines(tensor.pieces(random))
 
 
-def write_tokenizer(folder: Path, sentencepiece: bool) -> None:
+def write_tokenizer(folder: Path, family: str) -> None:
     shutil.copyfile(hf_hub_download(SMOL, "tokenizer.json"), folder / "tokenizer.json")
     settings = json.loads(Path(hf_hub_download(SMOL, "tokenizer_config.json")).read_text())
-    if sentencepiece:
+    if family.startswith("gemma4"):
         respell_as_sentencepiece(folder / "tokenizer.json")
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
     # Without this, transformers swaps in Qwen's rule for cutting words, and the converter does not know the result.
-    settings["auto_map"] = {"AutoTokenizer": [settings["tokenizer_class"], None]}
+    # Nemotron-H's converter would look for the code that it names.
+    if family != "nemotron_h":
+        settings["auto_map"] = {"AutoTokenizer": [settings["tokenizer_class"], None]}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=1))
 
 
@@ -259,7 +298,7 @@ def main() -> None:
     tensors = draw_weights(config, Deferred())
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config, indent=1))
-    write_tokenizer(folder, sentencepiece=config["model_type"].startswith("gemma4"))
+    write_tokenizer(folder, config["model_type"])
     write_weights(folder / "model.safetensors", tensors)
     print(f"{folder}: {sum(math.prod(tensor.shape) for tensor in tensors.values()):,} parameters")
 
