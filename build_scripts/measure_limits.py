@@ -14,7 +14,8 @@ import sys
 import tempfile
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +71,16 @@ def megabytes(server: Any, field: str) -> float:
     return int(found[1]) * 1024 / 1e6
 
 
+def children_megabytes(pid: int) -> float:
+    """Add up the processes that descend from one, counting the pages that they share once."""
+    total = 0.0
+    with suppress(OSError):
+        for child in " ".join(file.read_text() for file in Path(f"/proc/{pid}/task").glob("*/children")).split():
+            found = re.search(r"Pss:\s*(\d+)", Path(f"/proc/{child}/smaps_rollup").read_text())
+            total += (int(found[1]) * 1024 / 1e6 if found else 0) + children_megabytes(int(child))
+    return total
+
+
 def measure(server: Any, name: str, case: Case) -> bool:
     """Print a case's row, and return whether it passed."""
 
@@ -84,12 +95,17 @@ def measure(server: Any, name: str, case: Case) -> bool:
     (stream := Stream(server)).start()
     started = time.monotonic()
     with ThreadPoolExecutor(case.copies) as pool:
-        statuses = sorted(set(pool.map(send, bodies)))
+        replies, children = [pool.submit(send, body) for body in bodies], 0.0
+        while True:
+            children = max(children, children_megabytes(server.process.pid))
+            if not wait(replies, 0.1).not_done:
+                break
+    statuses = sorted({reply.result() for reply in replies})
     seconds = time.monotonic() - started
     time.sleep(SETTLING_SECONDS)
     alive, stream.stopping = stream.is_alive(), True
     stream.join()
-    (gap, cpu_gap), peak, after = stream.gaps, megabytes(server, "VmHWM"), megabytes(server, "VmRSS")
+    (gap, cpu_gap), peak, after = stream.gaps, megabytes(server, "VmHWM") + children, megabytes(server, "VmRSS")
     passed = alive and set(statuses) <= set(case.statuses) and gap < MOST_GAP_SECONDS and peak < MOST_MEGABYTES
     figures = f"{seconds:7.1f} {gap:6.2f} {cpu_gap:8.2f} {peak:8.0f} {after:9.0f}"
     print(f"{name:22} {','.join(map(str, statuses)):8} {figures}{'' if passed else '  FAILED'}", flush=True)
