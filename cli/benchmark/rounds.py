@@ -147,7 +147,9 @@ def _cache_bytes(manifest: Manifest, tokens: float, states: int) -> int:
 
 def _bytes_read_per_token(manifest: Manifest) -> float:
     decoder, decode = manifest.decoder, WORKLOADS["decode"]
-    tables = [tensor.size for tensor in manifest.tensors if tensor.shape == (decoder.vocab_size, decoder.hidden_size)]
+    tables = [tensor for tensor in manifest.tensors if tensor.shape[1:] and tensor.shape[0] == decoder.vocab_size]
     # Of an embedding table that is not also the head, a token reads one row.
-    weights = sum(tensor.size * manifest.share_read(tensor) for tensor in manifest.tensors) - sum(tables[:-1])
+    head = [table for table in tables if table.shape == (decoder.vocab_size, decoder.hidden_size)][-1]
+    read = [head, *(tensor for tensor in manifest.tensors if tensor not in tables)]
+    weights = sum(tensor.size * manifest.share_read(tensor) for tensor in read)
     return weights + _cache_bytes(manifest, decode.prompt_tokens + decode.answer_tokens / 2, states=1)

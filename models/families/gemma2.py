@@ -28,6 +28,7 @@ class Gemma2(Llama):
         "final_logit_softcapping": 30.0,
     }
     activation_field = "hidden_activation"
+    skipped_fields = "hidden_act|sliding_window_size"
 
     def read_config(self) -> DecoderConfig:
         config = super().read_config()

@@ -51,6 +51,7 @@ class GptOss(Llama):
         "num_experts": 128,
         "num_experts_per_tok": 4,
     }
+    skipped_fields = "experts_per_token|initial_context_length"
 
     def read_rope(self, head_size: int) -> Rope:
         parameters = rope_parameters(self.fields)

@@ -161,7 +161,6 @@ CASES = {
             "mlp_only_layers": [1],
             "norm_topk_prob": False,
         },
-        in_ci=("cuda",),
     ),
     # Its MLPs and its residual stream reach millions.
     "tiny-gemma3": Case(
@@ -179,7 +178,6 @@ CASES = {
         },
         limit=0.003,
         kv_dtype="f16",
-        in_ci=("cuda",),
     ),
     "tiny-phi3": Case(
         {

@@ -172,6 +172,15 @@ def test_phi3_markers_swallow_the_newline_after_them(pieces):
     assert pieces(keys, "<|user|>\na") == ["<s>", "<|user|>", "▁", "<0x0A>", "a"]
 
 
+def test_harmony_stops_at_a_return_or_a_call_and_not_at_the_end_of_a_message(rebuild):
+    def stops(*markers):
+        vocabulary = rebuild(byte_level(dict.fromkeys(markers, TokenType.CONTROL)))
+        return {Tokenizer(vocabulary.tokenizer_json).token_bytes(token).decode() for token in vocabulary.stop_tokens}
+
+    assert stops("<|end|>") - stops() == {"<|end|>"}
+    assert stops("<|end|>", "<|return|>", "<|call|>") - stops() == {"<|return|>", "<|call|>"}
+
+
 def test_every_end_of_turn_stops_but_an_html_tag_does_not(rebuild):
     added = {"<end_of_turn>": TokenType.USER_DEFINED, "</s>": TokenType.USER_DEFINED, "<|done|>": TokenType.CONTROL}
     vocabulary = rebuild(byte_level(added, eot_token_id=len(TOKENS) + 2, padding_token_id=-1))

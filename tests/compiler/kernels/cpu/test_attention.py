@@ -6,6 +6,7 @@ import pytest
 from precast.compiler.kernels.cpu import pages, rope
 from precast.compiler.kernels.cpu.attention import attention
 from precast.compiler.kernels.layouts import PageLayout
+from precast.compiler.weights.quantization.encode import encode_vector
 from support.kernels import Kernel, as_stored, floats, rotated
 
 LENGTH, PAGES, LAYER = 275, 40, 1
@@ -16,11 +17,14 @@ def random(seed, *shape):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def causal_attention(queries, keys, values, window=LENGTH):
+def causal_attention(queries, keys, values, window=LENGTH, cap=None, sinks=None):
     keys, values = (side.repeat(queries.shape[1] // side.shape[1], axis=1) for side in (keys, values))
     scores = np.einsum("qhd,khd->hqk", queries, keys) * queries.shape[-1] ** -0.5
-    weights = np.triu(np.tril(np.exp(scores - scores.max(-1, keepdims=True))), 1 - window)
-    return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), values)
+    scores = cap * np.tanh(scores / cap) if cap else scores
+    largest = scores.max(-1, keepdims=True)
+    weights = np.triu(np.tril(np.exp(scores - largest)), 1 - window)
+    total = weights.sum(-1, keepdims=True) + (0 if sinks is None else np.exp(sinks[:, None, None] - largest))
+    return np.einsum("hqk,khd->qhd", weights / total, values)
 
 
 class Cache:
@@ -92,6 +96,21 @@ def test_a_window_reads_no_freed_page_and_has_the_same_bits_in_any_chunks(dtype,
     np.testing.assert_allclose(whole, expected.reshape(LENGTH, -1), atol=2e-5)
     for edges in (range(LENGTH + 1), [0, 2, 17, 127, 131, 146, 161, 250, 259, 274, LENGTH]):
         assert attend(edges).tobytes() == whole.tobytes()
+
+
+def test_capped_scores_beside_sinks_match_numpy_with_the_same_bits_for_selected_tokens():
+    cache, queries, sinks = Cache("f32", 1, 20), random(3, LENGTH, 8 * 20) * 2, np.linspace(-30, 6, 8, dtype=np.float32)
+    edges, rows = np.int32([0, 5, 140, LENGTH]), np.int32([0, 4, 5, 139, 200, 274])
+
+    def attend(*first):
+        kernel = Kernel(lambda isa: attention(isa, cache.layout, 8, 20**-0.5, 130, 2.0, True, len(first) > 1))
+        sequences = edges, edges[1:], np.tile(cache.table, (3, 1))
+        return kernel(*first, encode_vector(sinks), cache.pool, *sequences, LAYER, outputs=floats(*first[0].shape))
+
+    whole = attend(queries)
+    expected = causal_attention(queries.reshape(LENGTH, 8, -1), cache.keys, cache.values, 130, 2.0, sinks)
+    np.testing.assert_allclose(whole, expected.reshape(LENGTH, -1), atol=2e-6)
+    assert attend(queries[rows], rows).tobytes() == whole[rows].tobytes()
 
 
 def test_rope_matches_numpy_at_any_position():
