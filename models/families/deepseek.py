@@ -98,6 +98,8 @@ class DeepseekV3(Llama):
 
 
 class Glm4MoeLite(DeepseekV3):
+    """GLM-4.7-Flash, which lists its dense layers."""
+
     defaults = {
         **DeepseekV3.defaults,
         "max_position_embeddings": 202752,
@@ -112,6 +114,7 @@ class Glm4MoeLite(DeepseekV3):
         "topk_group": 1,
         "routed_scaling_factor": 1.8,
     }
+    skipped_fields = "qk_head_dim|first_k_dense_replace"
 
     def is_dense(self, layer: int) -> bool:
         if "mlp_layer_types" not in self.fields:
