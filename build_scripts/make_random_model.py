@@ -155,7 +155,7 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_local_experts": 16,
         "num_experts_per_tok": 4,
         "rope_theta": 1.5e5,
-        "rope_scaling": {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 4096},
+        "rope_scaling": {"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 4096, "truncate": False},
     },
     "lfm2-1b": {
         "model_type": "lfm2",
