@@ -10,10 +10,13 @@ import msgspec
 from precast.cli.main import printable
 from precast.runtime.bundle.bundle import Bundle, StaleLibraryError, chosen_variant
 from precast.runtime.bundle.files import Contents
-from precast.runtime.bundle.manifest import CHAT_TEMPLATE, MANIFEST, CacheGroup, Manifest, TensorFormat
+from precast.runtime.bundle.manifest import CHAT_TEMPLATE, MANIFEST, TOKENIZER, CacheGroup, TensorFormat
 from precast.runtime.bundle.on_demand import has_compiler
+from precast.runtime.chat.dialects.learning import learn_dialect
+from precast.runtime.chat.template import ChatTemplate
+from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.device.program import open_gpu
-from precast.runtime.errors import BundleError
+from precast.runtime.errors import BundleError, PrecastError
 from precast.runtime.host.resources import format_bytes
 
 
@@ -45,7 +48,7 @@ def _describe(contents: Contents) -> dict[str, str]:
         "Vocabulary": f"{main.vocab_size} tokens",
         "Context": f"{main.limits.context} tokens",
         "Weights": f"{manifest.quantization} ({formats})",
-        **dict(_describe_components(manifest)),
+        **dict(_describe_components(contents)),
         "Target": f"{target.name} ({target.system} on {target.architecture})",
         "Variants": ", ".join(library.variant for library in target.libraries),
         "Versions": f"format {manifest.format_version}, step ABI {manifest.abi_version}, TVM {manifest.tvm_version}",
@@ -54,18 +57,29 @@ def _describe(contents: Contents) -> dict[str, str]:
     }
 
 
-def _describe_components(manifest: Manifest) -> Iterator[tuple[str, str]]:
+def _describe_components(contents: Contents) -> Iterator[tuple[str, str]]:
+    manifest = contents.manifest
     if decoder := manifest.components.decoder:
         caches = [_describe_group(group) for group in decoder.cache_groups]
         for label in dict(caches):
             yield label, "; ".join(text for other, text in caches if other == label)
         yield "Step", f"up to {decoder.limits.step_tokens} tokens of {decoder.limits.step_sequences} sequences"
         yield "Chat template", "yes" if CHAT_TEMPLATE in manifest.files else "none"
+        if source := contents.chat_template():
+            yield "Dialect", _describe_dialect(source, contents)
         yield "Stop tokens", ", ".join(map(str, manifest.text.stop_tokens)) or "none"
         defaults = ", ".join(f"{name} {value}" for name, value in manifest.text.sampling_defaults.items())
         yield "Sampling", defaults or "no defaults of its own"
     if encoder := manifest.components.text_encoder:
         yield "Vectors", encoder.describe()
+
+
+def _describe_dialect(source: str, contents: Contents) -> str:
+    try:
+        template = ChatTemplate(source, contents.manifest.text.special_tokens)
+        return learn_dialect(template, Tokenizer(contents.text(TOKENIZER))).describe()
+    except PrecastError as error:
+        return f"none. {error}"
 
 
 def _describe_group(group: CacheGroup) -> tuple[str, str]:

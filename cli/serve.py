@@ -149,6 +149,8 @@ def command(
         else:
             running = _in_this_process(Bundle.open(path), settings, alias, chat_template, trust_special_tokens)
         with running as (engine, model):
+            if model.prompter and model.generates:
+                _say(f"Dialect  {model.prompter.dialect.describe()}")
             queue = RequestQueue(max_queue)
             app = create_app(engine, model, queue, access)
             prepare_process()

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from precast.runtime.chat.dialects.parsers import CallParser, Piece, ReasoningSplitter
+from precast.runtime.chat.dialects.parsers import AnswerParser, ReasoningSplitter
+from precast.runtime.chat.dialects.stream import Piece
 from precast.runtime.chat.prompts import Job
 from precast.runtime.chat.tokenizer import Detokenizer, Scanner, Tokenizer
 from precast.runtime.request import Logprob, TokenEvent
@@ -54,13 +55,13 @@ class Answer:
 
         markers = list(job.stop)
         self._stop = Scanner(job.stop)
-        self._reasoning = self._calls = None
+        self._reasoning = self._parser = None
         if job.reasoning:
             self._reasoning = ReasoningSplitter(job.reasoning)
             markers += [job.reasoning.opening, job.reasoning.closing]
-        if job.tools and job.call_format:
-            self._calls = CallParser(job.call_format, job.tools, only_at_start=job.has_schema)
-            markers += [job.call_format.marker, job.call_format.middle]
+        if layout := job.layout:
+            self._parser = AnswerParser(layout, job.tools, only_at_start=job.has_schema)
+            markers += layout.patterns() if job.tools else [*layout.text_openings, layout.text_closing]
         self._detokenizer = Detokenizer(tokenizer, continues=job.continues, shown=tokenizer.special_tokens(markers))
         self._ends_on_stop_token = False
 
@@ -76,7 +77,7 @@ class Answer:
             if event.finish != "stop":
                 text = self._detokenizer.push(event.token)
         deltas: list[Delta] = []
-        for piece in self._divide(text + self._detokenizer.flush() if last else text, last):
+        for piece in self._divide(text + self._detokenizer.flush() if last else text, event.finish):
             self._add(piece, deltas)
         if last:
             self._append("text", self._stop.flush(), deltas)
@@ -103,7 +104,8 @@ class Answer:
         """Return the logprobs from some token on, less a final stop token's."""
         return self.logprobs[start : len(self.logprobs) - self._ends_on_stop_token]
 
-    def _divide(self, text: str, last: bool) -> Iterable[Piece]:
+    def _divide(self, text: str, finish: str | None) -> Iterable[Piece]:
+        last = finish is not None
         if self._reasoning:
             was_reasoning = self._reasoning.phase == "reasoning"
             thought, text = self._reasoning.push(text)
@@ -112,18 +114,20 @@ class Answer:
                 last_thought, last_text = self._reasoning.flush()
                 thought, text = thought + last_thought, text + last_text
             yield Piece("reasoning", thought)
-        if self._calls is None:
+        if self._parser is None:
             yield Piece("text", text)
             return
-        yield from self._calls.push(text)
+        yield from self._parser.push(text)
         if last:
-            yield from self._calls.flush()
+            yield from self._parser.flush(complete=finish == "stop")
 
     def _add(self, piece: Piece, deltas: list[Delta]) -> None:
         """Stop strings end only the text: they would cut reasoning short of an answer, and arguments short of JSON."""
         if self._stop.found is not None:
             return
-        if piece.kind == "text":
+        if piece.kind == "text" and len(self.tokens) <= self.request.min_tokens:
+            self._append("text", piece.text, deltas)
+        elif piece.kind == "text":
             self._append("text", self._stop.push(piece.text), deltas)
         elif piece.kind == "call":
             self._append("text", self._stop.flush(), deltas)

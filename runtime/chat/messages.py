@@ -1,5 +1,6 @@
 """The messages of a conversation, and the tools that it offers, as every caller hands them over."""
 
+import contextlib
 import itertools
 import json
 import re
@@ -27,6 +28,13 @@ class Markup:
     text: str
 
 
+@dataclass(frozen=True, slots=True)
+class Unread(Markup):
+    """The note that stands for a part which the model cannot read, such as an image."""
+
+    kind: str
+
+
 Content = tuple[Text | Markup, ...]
 
 
@@ -38,12 +46,12 @@ class ToolCall:
 
     @classmethod
     def of(cls, identifier: str, name: str, arguments: Any) -> Self:
-        """Make a call from arguments that may be JSON text. Templates expect a mapping."""
+        """Make a call from arguments that may be JSON text, or broken. Templates expect a mapping."""
         if isinstance(arguments, str):
-            try:
+            with contextlib.suppress(ValueError, RecursionError):
                 arguments = json.loads(arguments or "{}")
-            except (ValueError, RecursionError):
-                arguments = {"arguments": arguments}
+        if not isinstance(arguments, Mapping):
+            arguments = {} if arguments is None else {"arguments": arguments}
         return cls(identifier, name, arguments)
 
 
@@ -107,12 +115,16 @@ def merge_runs(messages: Iterable[Message], role: str) -> Iterator[Message]:
             yield from run
             continue
         reasoning = next((each.reasoning for each in reversed(run) if each.reasoning is not None), None)
-        content = join("\n", [each.content for each in run if each.content])
+        # An earlier message is an old turn, and what cannot be read in it must not have the new one refused.
+        earlier = [
+            tuple(Markup(part.text) if isinstance(part, Unread) else part for part in each.content) for each in run[:-1]
+        ]
+        content = join("\n", filter(None, [*earlier, run[-1].content]))
         yield Message(role, content, reasoning, tuple(call for each in run for call in each.tool_calls))
 
 
 def read_content(content: Any) -> Content:
-    """Read a string, or a list of parts as any protocol writes them. Text parts are joined by newlines."""
+    """Read a string, or a list of parts as any protocol writes them. Parts are joined by newlines."""
     if content is None or isinstance(content, str):
         return (Text(content),) if content else ()
     if not isinstance(content, Sequence) or not all(isinstance(part, Mapping) for part in content):
@@ -125,8 +137,12 @@ def read_message(message: Any) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError('Each message must be a mapping with a "role" and a "content".', "messages")
     rest = dict(message)
-    role, content = rest.pop("role"), read_content(rest.pop("content", None))
+    role, parts = rest.pop("role"), rest.pop("content", None)
     reasoning = rest.pop("reasoning_content", None) or rest.get("reasoning")
+    if role == "assistant" and isinstance(parts, list) and any(map(_is_thought, parts)):
+        reasoning = reasoning or "".join(part.text for part in read_content(list(filter(_is_thought, parts))))
+        parts = list(itertools.filterfalse(_is_thought, parts))
+    content = read_content(parts)
     try:
         calls = tuple(map(_read_call, rest.pop("tool_calls", None) or ()))
     except (AttributeError, KeyError, TypeError):
@@ -134,14 +150,30 @@ def read_message(message: Any) -> Message:
     return Message(role, content, reasoning, calls, rest.pop("tool_call_id", None), rest)
 
 
+def _is_thought(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") in ("thinking", "reasoning", "redacted_thinking")
+
+
 def _read_part(part: Mapping[str, Any]) -> Content:
-    kind = part.get("type", "text")
-    if kind not in ("text", "input_text", "output_text", "refusal"):
-        raise RequestError(f"Content of type {kind!r} is not supported: this model reads only text.", "messages")
-    text = part.get("refusal" if kind == "refusal" else "text")
-    if not isinstance(text, str):
-        raise RequestError(f"A content part of type {kind!r} must hold a string.", "messages")
-    return read_content(text)
+    match {"type": "text", **part}:
+        case {"type": "text" | "input_text" | "output_text" | "refusal" as kind}:
+            text = part.get("refusal" if kind == "refusal" else "text")
+            if not isinstance(text, str):
+                raise RequestError(f"A content part of type {kind!r} must hold a string.", "messages")
+            return read_content(text)
+        case {"type": "thinking" | "reasoning" | "redacted_thinking"}:
+            return read_content(part.get("thinking") or part.get("reasoning") or part.get("text"))
+        case {"type": "tool_reference", "tool_name": str(name)}:
+            return Markup("[The tool "), Text(name), Markup(" can be called.]")
+        case {"type": "document", "source": {"type": "text", "data": body} | {"type": "content", "content": body}} | {
+            "type": "search_result",
+            "content": body,
+        }:
+            labels = [label for key in ("title", "source", "context") if isinstance(label := part.get(key), str)]
+            return join("\n", filter(None, map(read_content, [*labels, body])))
+    # The name goes into a note of ours, so it may spell no marker.
+    name = re.sub(r"\W", "", str(part["type"])[:40])
+    return (Unread(f"[Left out: content of type {name}, which this model cannot read.]", name),)
 
 
 def _read_call(call: Mapping[str, Any]) -> ToolCall:

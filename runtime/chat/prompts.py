@@ -1,17 +1,24 @@
 """From a chat or a raw prompt to the engine's requests: the one path that every caller takes."""
 
+import contextlib
+import re
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal
 
 from precast.runtime.chat import schemas
 from precast.runtime.chat.control_tokens import PromptEncoder
-from precast.runtime.chat.dialects.dialect import CallFormat, detect_dialect
-from precast.runtime.chat.dialects.grammar import call_grammar
-from precast.runtime.chat.fitting import fit
+from precast.runtime.chat.dialects.built_in import OPTIONAL_TAG
+from precast.runtime.chat.dialects.dialect import Layout
+from precast.runtime.chat.dialects.grammar import answer_grammar, wrapped_grammar
+from precast.runtime.chat.dialects.lark import either, literal
+from precast.runtime.chat.dialects.learning import learn_dialect
+from precast.runtime.chat.dialects.probes import USER, Shapes, render
+from precast.runtime.chat.fitting import TAGS, fit
 from precast.runtime.chat.messages import Message, Schema, Tool, ToolChoice
-from precast.runtime.chat.template import ChatTemplate
+from precast.runtime.chat.template import ChatTemplate, TemplateLimitError
 from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.errors import RequestError
 from precast.runtime.request import Constraint, Reasoning, Request, Sampling
@@ -20,6 +27,8 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _EFFORT_BUDGETS: dict[Effort | None, int] = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
 """Tokens of reasoning. Higher efforts have no limit."""
+_USUAL_EFFORTS: dict[Effort, str] = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+"""What a template that reads `reasoning_effort` is given for an effort that it does not name."""
 _RESERVED_VARIABLES = frozenset({"messages", "tools", "add_generation_prompt"})
 
 
@@ -68,7 +77,7 @@ class Chat:
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationOptions:
-    """How to generate from a prompt, and what to report. At most one of the last three constrains the text."""
+    """How to generate from a prompt, and what to report. At most one of the last four constrains the text."""
 
     sampling: Sampling
     seed: int | None = None
@@ -81,15 +90,21 @@ class GenerationOptions:
     logprobs: int | None = None
     score_prompt: bool = False
     cache_salt: str = ""
+    strict_schema: bool = True
+    """Whether a `pattern` of `json_schema` that cannot be enforced is refused, and not left out."""
     json_schema: Schema | None = None
     regex: str | None = None
     grammar: str = ""
+    one_of: Sequence[str] = ()
+    """Strings of which the answer is one."""
 
     def text_grammar(self) -> str | None:
         if self.json_schema is not None:
-            return schemas.schema_grammar(self.json_schema)
+            return schemas.schema_grammar(self.json_schema, strict=self.strict_schema)
         if self.regex is not None:
             return schemas.regex_grammar(self.regex)
+        if self.one_of:
+            return f"start: CHOICE\nCHOICE: {either(list(map(literal, self.one_of)))}"
         return schemas.written_grammar(self.grammar) if self.grammar else None
 
 
@@ -104,7 +119,7 @@ class Job:
     reasoning: Reasoning | None = None
     tools: Sequence[Tool] = ()
     """Those that may be called."""
-    call_format: CallFormat | None = None
+    layout: Layout | None = None
     has_schema: bool = False
 
 
@@ -113,53 +128,91 @@ class Prompter:
 
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, trust_special_tokens: bool = False) -> None:
         self._template = template
-        self._tokenizer = tokenizer
-        self.dialect = detect_dialect(template)
-        calls, reasoning = self.dialect.calls, self.dialect.reasoning
-        markers = [calls.marker, calls.middle, calls.optional_tag, *calls.closing]
-        markers += [reasoning.opening, reasoning.closing] if reasoning else []
-        written = [] if self.dialect.native_tools else ["<tools>", "</tools>", "<tool_response>", "</tool_response>"]
+        self.dialect = dialect = learn_dialect(template, tokenizer)
+        self._shapes = Shapes(template, dialect)
+        markers = [*dialect.patterns(), OPTIONAL_TAG]
+        specials = tokenizer.special_tokens([*markers, *dialect.layout.endings])
+        self._specials = {tokenizer.added[token]: token for token in specials}
+        self._stop_tokens = tuple(token for token, name in tokenizer.added.items() if name in dialect.layout.endings)
+        written = () if dialect.declares_tools and dialect.call_style else TAGS
         self._encoder = PromptEncoder(template, tokenizer, markers, written, trusting=trust_special_tokens)
 
     def render(self, chat: Chat) -> str:
-        return self._template.render(
-            fit(chat.messages, chat.tools, self.dialect),
-            tools=chat.tools if self.dialect.native_tools else (),
+        dialect = self.dialect
+        show = partial(
+            self._template.render,
             add_generation_prompt=chat.add_generation_prompt,
             continue_final_message=chat.continue_final_message,
-            variables=chat.variables(),
+            variables=self._variables(chat),
         )
+        messages = fit(chat.messages, chat.tools, dialect, self._shapes.shows)
+        try:
+            return show(messages, tools=chat.tools if dialect.declares_tools else ())
+        except TemplateLimitError:
+            raise
+        except RequestError as error:
+            # A template can also fail on one schema or one old call. As text, neither can block the conversation.
+            if chat.tools or any(message.tool_calls for message in messages):
+                as_text = replace(dialect, declares_tools=False, call_style=None)
+                with contextlib.suppress(RequestError):
+                    return show(fit(chat.messages, chat.tools, as_text, self._shapes.shows))
+            raise error
 
     def encode(self, chat: Chat) -> list[int]:
         return self._prompt(chat)[1]
 
     def job(self, chat: Chat, options: GenerationOptions) -> Job:
         """Return the job that answers a chat."""
-        (text, ids), continues, mode = self._prompt(chat), chat.continue_final_message, chat.tool_choice.mode
-        reasoning = self.dialect.reasoning_after(text, chat.budget())
-        if reasoning and continues and not reasoning.opened:
-            reasoning = None
-        tools, schema, grammar = chat.callable_tools(), options.json_schema, options.text_grammar()
-        if tools and (grammar is None or mode != "none"):
-            if grammar is not None and schema is None:
-                raise RequestError("A regex or a grammar cannot be combined with tools.", "tools")
-            grammar = call_grammar(self.dialect.calls, self._tokenizer, tools, chat.tool_choice, schema)
+        tools, schema = chat.callable_tools(), options.json_schema
+        continues, mode = chat.continue_final_message, chat.tool_choice.mode
         if continues and (schema is not None or mode == "required"):
             raise RequestError("A last message that is continued cannot also fit a schema or be a call.", "messages")
+        text, ids = self._prompt(chat)
+        reasoning = self.dialect.reasoning_after(text, self._switched(chat).budget())
+        if reasoning and continues and not reasoning.opened:
+            reasoning = None
+        layout = self.dialect.layout.inside_text() if continues else self.dialect.layout
+        constrains_text = bool(options.regex is not None or options.grammar or options.one_of)
+        if tools and constrains_text and mode != "none":
+            raise RequestError("A regex or a grammar cannot be combined with tools.", "tools")
+        grammar: str | None
+        if tools and (mode != "none" or (schema is None and not constrains_text)):
+            grammar = answer_grammar(layout, self._specials, tools, chat.tool_choice, schema, options.strict_schema)
+        else:
+            written = options.text_grammar()
+            grammar = None if written is None else wrapped_grammar(layout, self._specials, written)
+        if not options.ignore_eos:
+            options = replace(options, stop_token_ids=(*options.stop_token_ids, *self._stop_tokens))
         return replace(
             _job([ids], options, grammar, reasoning),
             # A space that a regex or a grammar asked for is part of the answer, whatever the tokenizer makes of it.
-            continues=continues or bool(options.regex or options.grammar),
+            continues=continues or constrains_text,
             tools=() if mode == "none" else tools,
-            call_format=self.dialect.calls,
+            layout=layout,
             has_schema=schema is not None,
         )
 
+    def _switched(self, chat: Chat) -> Chat:
+        """Let a caller who sets the template's own switch have the last word on thinking."""
+        switch, given = self.dialect.switch, chat.chat_template_kwargs
+        return replace(chat, thinking=given[switch.name] != switch.off) if switch.name in given else chat
+
+    def _variables(self, chat: Chat) -> dict[str, Any]:
+        """Say whether and how hard to think in the template's own words."""
+        variables, switch, own = self._switched(chat).variables(), self.dialect.switch, {}
+        if chat.effort and "reasoning_effort" in (source := self._template.source):
+            named = chat.effort if re.search(f"['\"]{chat.effort}['\"]", source) else None
+            effort = {"reasoning_effort": named or _USUAL_EFFORTS.get(chat.effort, chat.effort)}
+            own = effort if render(self._template, [USER], variables=effort) else {}
+        if (thinking := variables.get("enable_thinking")) is not None:
+            own[switch.name] = switch.on if thinking else switch.off
+        return own | variables
+
     def _prompt(self, chat: Chat) -> tuple[str, list[int]]:
-        def render(messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
+        def marked(messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
             return self.render(replace(chat, messages=messages, tools=tools, chat_template_kwargs=variables))
 
-        return self._encoder.encode(render, chat.messages, chat.tools, chat.chat_template_kwargs)
+        return self._encoder.encode(marked, chat.messages, chat.tools, chat.chat_template_kwargs)
 
 
 def completion_job(prompts: Sequence[Sequence[int]], options: GenerationOptions) -> Job:

@@ -45,13 +45,13 @@ def test_flags_start_up_lines_and_the_log(tiny_bundle, tmp_path):
         assert server.post("/apply-template", messages=HELLO)["prompt"] == "«Hello»\n"
         assert server.post("/v1/chat/completions?key=sesame", messages=HELLO, max_tokens=1)["model"] == "org/name"
         server.http.get("/a%0Aforged%1B")
-        wait_until(lambda: len(server.log.read_text().splitlines()) == 8)
+        wait_until(lambda: len(server.log.read_text().splitlines()) == 9)
         lines = server.log.read_text().splitlines()
     assert server.url.startswith("http://127.0.0.1:")
-    assert [line.split()[0] for line in lines[:4]] == ["Model", "Kernels", "Memory", "Listening"]
-    assert "POST /v1/chat/completions 200" in lines[6]
-    assert "output=1" in lines[6]
-    assert "GET /a%0Aforged%1B 404" in lines[7]
+    assert [line.split()[0] for line in lines[:5]] == ["Model", "Kernels", "Memory", "Dialect", "Listening"]
+    assert "POST /v1/chat/completions 200" in lines[7]
+    assert "output=1" in lines[7]
+    assert "GET /a%0Aforged%1B 404" in lines[8]
     assert not any("Hello" in line or "sesame" in line for line in lines)
 
 

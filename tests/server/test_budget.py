@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The caps and th
 
 CASES = cases(vocabulary=301)
 ROWS = ["logit-bias", "logprobs", "logprobs-past", "tokenize-digits", "prompt-dashes"]
-ROWS += ["regex-long", "regex-nested"]
+ROWS += ["regex-long", "regex-nested", "tool-huge"]
 LOOPS = "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}"
 TEMPLATE = (
     "{% if messages[0].content == 'loop' %}" + LOOPS + "{% endif %}"

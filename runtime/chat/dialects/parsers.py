@@ -1,20 +1,16 @@
 """Streaming parsers, which divide an answer's text into reasoning, text and tool calls however it is cut."""
 
-import re
+import itertools
+import json
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from precast.runtime.chat.dialects.dialect import CallFormat
-from precast.runtime.chat.messages import TOOL_NAME, Tool
+from precast.runtime.chat.dialects import values
+from precast.runtime.chat.dialects.dialect import Layout, Pairs
+from precast.runtime.chat.dialects.stream import Piece, Reader, Stream
+from precast.runtime.chat.messages import Tool
 from precast.runtime.chat.tokenizer import Scanner
 from precast.runtime.request import Reasoning
-
-
-class Piece(NamedTuple):
-    """More of an answer. A `call` holds a tool's name, and its `arguments` follow."""
-
-    kind: Literal["reasoning", "text", "call", "arguments"]
-    text: str
 
 
 class ReasoningSplitter:
@@ -69,69 +65,104 @@ class ReasoningSplitter:
         return trimmed
 
 
-class CallParser:
-    """Divides a stream of text, as `call_grammar` allows it, into text and calls."""
+class AnswerParser:
+    """Divides what follows the reasoning into text and calls, whose arguments it gives as JSON.
 
-    def __init__(self, form: CallFormat, tools: Sequence[Tool], *, only_at_start: bool = False) -> None:
-        self._triggers = (form.marker,) if form.marker else tuple(form.heads(tools))
-        self._scanner = None if only_at_start or not form.marker else Scanner(self._triggers)
-        self._head = re.compile(rf"({TOOL_NAME}){re.escape(form.middle)}\s*(?=\{{)")
-        self._state: Literal["start", "text", "head", "arguments"] = "text" if self._scanner else "start"
-        self._held = ""
+    With `tools`, the text is as `answer_grammar` allows it. With `only_at_start`, text is never followed by a call.
+    """
+
+    def __init__(self, layout: Layout, tools: Sequence[Tool] = (), *, only_at_start: bool = False) -> None:
+        self._layout, self._calls = layout, layout.calls
+        self._tools = {tool.name: tool for tool in tools}
+        self._heads = tuple(layout.heads(tools))
+        self._markers = layout.markers() if tools and not only_at_start else []
+        self._stream = Stream()
+        self._held: list[str] = []
+        """Text that goes out only if no call follows."""
         self._called = False
-        self._depth = 0
-        self._in_string = False
-        self._escaped = False
+        self._pair_count: int | None = None
+        """How many arguments the last call has, if its closing brace may come next."""
+        self._steps = self._read()
 
     def push(self, text: str) -> Iterator[Piece]:
-        self._held += text
-        if self._state == "start":
-            if self._held.startswith(self._triggers):
-                self._state = "head"
-            elif not any(trigger.startswith(self._held) for trigger in self._triggers):
-                self._state = "text"
-        elif self._state == "text" and self._scanner:
-            yield from self._scan(self._scanner, text)
-        if self._state == "text" and not self._scanner:
-            yield Piece("text", self._take(len(self._held)))
-        while self._state == "arguments" or (self._state == "head" and self._head.search(self._held)):
-            if self._state == "head" and (head := self._head.search(self._held)):
-                self._take(head.end())
-                self._state, self._called = "arguments", True
-                yield Piece("call", head[1])
-            yield Piece("arguments", self._take(self._read_arguments()))
-            if self._depth:
-                return
-            self._state = "head"
+        self._stream.add(text)
+        while piece := next(self._steps):
+            yield piece
 
-    def flush(self) -> Iterator[Piece]:
-        """Give back as text what was cut off before it named a tool."""
+    def flush(self, complete: bool = False) -> Iterator[Piece]:
+        """Close the last call if the model itself stopped, or give back as text what was cut off before any."""
         if not self._called:
-            yield Piece("text", self._held)
+            rest = self._stream.rest()
+            closing = self._layout.text_closing
+            yield Piece("text", "".join(self._held) + ("" if closing and rest.startswith(closing) else rest))
+        elif complete and self._pair_count is not None:
+            yield Piece("arguments", "}" if self._pair_count else "{}")
 
-    def _scan(self, scanner: Scanner, text: str) -> Iterator[Piece]:
-        """Pass on text up to the marker. Whitespace waits, because before a marker it is only layout."""
-        scanner.push(text)
-        undecided = len(scanner.held) + len(scanner.found or "")
-        yield Piece("text", self._take(len(self._held[: len(self._held) - undecided].rstrip())))
-        if scanner.found:
-            self._state = "head"
+    def _read(self) -> Reader[None]:
+        calls, stream = self._calls, self._stream
+        patterns = calls.openings
+        while not (yield from self._begins_with_call()):
+            stops = [*self._markers, self._layout.text_closing]
+            yield from stream.until(stops, self._text)
+            if self._markers:
+                patterns = calls.after_text
+                break
+            stream.skip(len(self._layout.text_closing))
+        _, name = yield from stream.expect(patterns)
+        self._called = True
+        while True:
+            yield Piece("call", name)
+            if calls.pairs:
+                name = yield from self._read_pairs(calls.pairs, self._tools.get(name))
+            else:
+                yield from values.read_json(stream)
+                _, name = yield from stream.expect(calls.separators)
 
-    def _take(self, length: int) -> str:
-        taken, self._held = self._held[:length], self._held[length:]
-        return taken
+    def _begins_with_call(self) -> Reader[bool]:
+        """Wait until the answer shows whether it begins with a call, and pass over the opening of text."""
+        stream, openings = self._stream, self._layout.text_openings
+        starts = (*openings, *self._heads)
+        if not starts:
+            return False
+        while True:
+            self._held.append(stream.skip_space())
+            rest = stream.rest()
+            if opening := next(filter(rest.startswith, openings), None):
+                stream.skip(len(opening))
+                self._held.clear()
+                return False
+            if rest.startswith(self._heads):
+                return True
+            if not any(start.startswith(rest) for start in starts):
+                return False
+            yield None
 
-    def _read_arguments(self) -> int:
-        """Follow the JSON object through the held text, and return how much of that belongs to it."""
-        for at, character in enumerate(self._held):
-            if self._escaped:
-                self._escaped = False
-            elif self._in_string:
-                self._escaped, self._in_string = character == "\\", character != '"'
-            elif character == '"':
-                self._in_string = True
-            elif character in "{}":
-                self._depth += 1 if character == "{" else -1
-                if self._depth == 0:
-                    return at + 1
-        return len(self._held)
+    def _text(self, text: str) -> Piece | None:
+        """Pass on text. Whitespace waits, because before a marker it is only layout."""
+        visible = text.rstrip() if self._markers else text
+        piece = Piece("text", "".join(self._held) + visible) if visible else None
+        if visible:
+            self._held.clear()
+        self._held.append(text[len(visible) :])
+        return piece
+
+    def _read_pairs(self, pairs: Pairs, tool: Tool | None) -> Reader[str]:
+        """Read one call's arguments, and return the next call's name."""
+        wrappings = list(dict.fromkeys((pairs.string, pairs.other))) if pairs.bare else [pairs.other]
+        for count in itertools.count():
+            self._pair_count = count
+            keys = [pairs.separator * (count > 0) + each.before for each in wrappings]
+            index, name = yield from self._stream.expect([*keys, *self._calls.separators])
+            self._pair_count = None
+            if index >= len(keys):
+                yield Piece("arguments", "}" if count else "{}")
+                break
+            yield Piece("arguments", f"{', ' if count else '{'}{json.dumps(name, ensure_ascii=False)}: ")
+            if not pairs.bare:
+                yield from values.read_literal(self._stream, pairs.quote)
+                continue
+            # Where strings have markup of their own, that gives the type.
+            told = {"string"} if index == 0 else values.TYPES - {"string"}
+            types = told if len(keys) > 1 else values.types_of(tool.parameters if tool else None, name)
+            yield from values.read_bare(self._stream, wrappings[index], types, pairs.cdata)
+        return name

@@ -84,7 +84,7 @@ def test_text_parts_give_the_prompt_of_the_plain_string():
 )
 def test_bad_messages_are_named(messages, problem):
     with pytest.raises(RequestError, match=problem):
-        ChatTemplate(CHAT_TEMPLATE, {}).render(read(*messages))
+        Prompter(ChatTemplate(CHAT_TEMPLATE, {}), sentencepiece()).render(Chat(messages=read(*messages)))
 
 
 def test_last_message_can_be_continued():

@@ -222,8 +222,9 @@ def test_bad_request_is_a_400_that_names_the_cause(scripted, body, named, stream
 
 
 def test_template_that_raises_gives_its_message():
-    with serve_scripted(templates.NO_SYSTEM) as server, pytest.raises(openai.BadRequestError, match="must alternate"):
-        create(server, HELLO * 2)
+    template = "{{ raise_exception('Send a document.') }}"
+    with serve_scripted(template) as server, pytest.raises(openai.BadRequestError, match="Send a document"):
+        create(server)
 
 
 def test_model_with_no_template_says_what_to_do():
