@@ -2,30 +2,49 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 import msgspec
 
 from precast.cli.main import printable
+from precast.runtime.bundle import storage
 from precast.runtime.bundle.bundle import Bundle, StaleLibraryError, chosen_variant
 from precast.runtime.bundle.files import Contents
 from precast.runtime.bundle.manifest import CHAT_TEMPLATE, MANIFEST, TOKENIZER, CacheGroup, TensorFormat
-from precast.runtime.bundle.on_demand import has_compiler
+from precast.runtime.bundle.on_demand import has_compiler, require_compiler
 from precast.runtime.chat.dialects.learning import learn_dialect
 from precast.runtime.chat.template import ChatTemplate
 from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.device.program import open_gpu
 from precast.runtime.errors import BundleError, PrecastError
-from precast.runtime.host.resources import format_bytes
+from precast.runtime.host.resources import available_memory, format_bytes
+
+if TYPE_CHECKING:
+    from precast.compiler.estimate import Estimate
 
 
 @click.command("inspect")
-@click.argument("bundle", type=click.Path(path_type=Path))
-@click.option("--json", "as_json", is_flag=True, help="Print the whole manifest instead.")
-def command(bundle: Path, as_json: bool) -> None:
-    """Describe a bundle, without running any of its code."""
-    contents = Contents(bundle)
+@click.argument("source")
+@click.option("--revision", metavar="REVISION", help="Branch, tag or commit of a Hugging Face model.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead: for a bundle, its whole manifest.")
+def command(source: str, revision: str | None, as_json: bool) -> None:
+    """Describe a bundle, or what a model would need.
+
+    SOURCE is a bundle, none of whose code is run, or a Hugging Face id, a folder, a config.json or a GGUF file.
+    For those, this says whether the model is supported, and its disk and memory at each --quant. No weights are
+    downloaded.
+    """
+    if not storage.is_bundle(source):
+        require_compiler(f"'{source}' is not a bundle, and this")
+        from precast.compiler.estimate import estimate
+
+        found = estimate(source, revision)
+        lines = (f"{label:<15}{printable(value)}" for label, value in _describe_source(found))
+        click.echo(msgspec.json.format(msgspec.json.encode(found), indent=1) if as_json else "\n".join(lines))
+        return
+    contents = Contents(source)
+    contents.require_weights(None, revision, None)
     if as_json:
         # Programs written for format 1 look for the main component's fields at the top level.
         document = msgspec.to_builtins(contents.manifest.main) | msgspec.json.decode(contents.files[MANIFEST])
@@ -33,6 +52,22 @@ def command(bundle: Path, as_json: bool) -> None:
         return
     for label, value in _describe(contents).items():
         click.echo(f"{label:<15}{printable(value)}")
+
+
+def _describe_source(found: "Estimate") -> Iterator[tuple[str, str]]:
+    yield "Model", found.name
+    yield "Supported", "yes" if found.sizes else "as far as can be told without its weights"
+    if found.sizes:
+        yield "Family", f"{found.family}, {found.parameters / 1e9:,.2f} billion parameters"
+        yield "Context", f"{found.context} tokens"
+        yield "Checkpoint", f"{found.stored_as}, about {format_bytes(found.checkpoint_bytes)} for text"
+        yield "This machine", f"{format_bytes(available_memory())} of memory available"
+        contexts = (f"Memory, {tokens:,} tokens" for tokens in found.sizes[0].memory_bytes)
+        yield "", f"{'Disk':<12}" + "".join(f"{heading:<28}" for heading in contexts).rstrip()
+    for size in found.sizes:
+        memory = "".join(f"{format_bytes(each):<28}" for each in size.memory_bytes.values())
+        yield f"--quant {size.quant}", f"{format_bytes(size.disk_bytes):<12}{memory}".rstrip()
+    yield from (("Note", note) for note in found.notes)
 
 
 def _describe(contents: Contents) -> dict[str, str]:

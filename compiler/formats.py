@@ -27,6 +27,8 @@ Q4_0 = TensorFormat("int", bits=4, group_size=GROUP)
 Q4_1 = TensorFormat("int", bits=4, group_size=GROUP, minimum=True)
 Q5_0 = TensorFormat("int", bits=5, group_size=GROUP)
 Q5_1 = TensorFormat("int", bits=5, group_size=GROUP, minimum=True)
+Q6_1 = TensorFormat("int", bits=6, group_size=GROUP, minimum=True)
+Q8_1 = TensorFormat("int", bits=8, group_size=GROUP, minimum=True)
 Q4_K = TensorFormat("int", bits=4, group_size=GROUP, minimum=True, factor_columns=256)
 Q5_K = TensorFormat("int", bits=5, group_size=GROUP, minimum=True, factor_columns=256)
 Q6_K = TensorFormat("int", bits=6, group_size=GROUP // 2, factor_columns=256)
@@ -44,7 +46,7 @@ IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S = (
 )
 
 FLOAT_TYPES = {F32: "float32", F16: "float16", BF16: "bfloat16"}
-_LINEAR = (Q8, Q4, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K)
+_LINEAR = (Q8, Q4, Q4_0, Q4_1, Q5_0, Q5_1, Q6_1, Q8_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K)
 _INDEXED = (IQ4_NL, IQ4_XS, MXFP4, NVFP4, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S)
 BITS = {F32: 32, F16: 16, BF16: 16} | {each: each.bits for each in (*_LINEAR, *_INDEXED)}
 """Has every format that there are kernels for."""
@@ -102,6 +104,11 @@ CODEBOOKS = {
     "iq3_xxs": Codebook(_signed(4, 12, 20, 28, 36, 44, 52, 62), 1 / 4, Grid("IQ3_XXS", 8, 4, even_signs=True)),
     "iq3_s": Codebook(_signed(1, 3, 5, 7, 9, 11, 13, 15), 1, Grid("IQ3_S", 9, 4, even_signs=False)),
 }
+
+
+def order_name(matrix: str) -> str:
+    """The vector that says which input each column of a matrix multiplies, where they are not in plain order."""
+    return f"{matrix}.order"
 
 
 def round_up(value: int, multiple: int) -> int:

@@ -12,6 +12,8 @@ from precast.compiler.checkpoints import is_gguf, open_checkpoint
 from precast.compiler.checkpoints.base import Checkpoint, with_fields
 from precast.compiler.checkpoints.encoders import EncoderRepository
 from precast.compiler.checkpoints.lora import Adapter, MergedCheckpoint
+from precast.compiler.checkpoints.quantized.schemes import Scheme
+from precast.compiler.checkpoints.transformers import TransformersCheckpoint
 from precast.compiler.networks import DecoderNetwork, Network, OnnxNetwork, network_of
 from precast.compiler.options import DEFAULT_QUANT, Calibration, choose_calibration
 from precast.compiler.progress import Progress
@@ -89,6 +91,25 @@ class CheckpointSource(Source):
 
         for piece in encode_tensors(self.network.define(), self._checkpoint, tensors, self._tokens):
             yield piece.ravel().data
+
+
+class QuantizedSource(CheckpointSource):
+    """Safetensors with integer or table codes, which are kept. `quant` is for the tensors that are floats."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, scheme: Scheme, quant: Quantization, calibration: Calibration, progress: Progress
+    ) -> None:
+        super().__init__(checkpoint, quant, calibration, progress)
+        self.quantization = scheme.name if quant == "none" else f"{scheme.name}+{quant}"
+
+    def plan(self) -> tuple[Tensor, ...]:
+        from precast.compiler.weights.conversions import describe_lost_codes
+        from precast.compiler.weights.planning import model_weights
+
+        tensors = super().plan()
+        for line in describe_lost_codes(self._checkpoint, model_weights(self.network.define()), tensors):
+            self._progress.warn(line)
+        return tensors
 
 
 class GGUFSource(CheckpointSource):
@@ -197,7 +218,10 @@ def open_source(
         return _with_context(
             GGUFSource(merged, cast("GGUFCheckpoint", checkpoint), quant, chosen, progress), long_context
         )
-    return _with_context(CheckpointSource(merged, quant or DEFAULT_QUANT["decoder"], chosen, progress), long_context)
+    scheme, quant = cast(TransformersCheckpoint, checkpoint).description.scheme, quant or DEFAULT_QUANT["decoder"]
+    if scheme and scheme.has_codes:
+        return _with_context(QuantizedSource(merged, scheme, quant, chosen, progress), long_context)
+    return _with_context(CheckpointSource(merged, quant, chosen, progress), long_context)
 
 
 def _with_context(source: Source, long_context: bool) -> Source:

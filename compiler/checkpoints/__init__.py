@@ -12,6 +12,7 @@ from precast.runtime.errors import CompileError
 
 if TYPE_CHECKING:
     from precast.compiler.checkpoints.encoders import EncoderRepository
+    from precast.compiler.checkpoints.repository import Repository
 
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 TAGGED_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*:\w[\w./+-]*", re.ASCII)
@@ -45,19 +46,29 @@ def open_checkpoint(
 ) -> "Checkpoint | EncoderRepository":
     """Open a Hugging Face id, a folder or a file. Safetensors are downloaded only once `tensors` is first read."""
     from precast.compiler.checkpoints.encoders import encoder_file, find_encoder
-    from precast.compiler.checkpoints.repository import LocalFolder, describe_foreign_weights
     from precast.compiler.checkpoints.transformers import TransformersCheckpoint
 
     if is_hub_id(source) and is_gguf(source):
         from precast.compiler.checkpoints.gguf.hub import download_gguf
 
         return download_gguf(str(source), revision, progress)
+    if not isinstance(found := locate(source, revision, progress), Path):
+        return find_encoder(found) or TransformersCheckpoint(found)
+    if is_gguf_file(found):
+        from precast.compiler.checkpoints.gguf.checkpoint import GGUFCheckpoint
+
+        return GGUFCheckpoint(found)
+    return encoder_file(found)
+
+
+def locate(source: str | os.PathLike[str], revision: str | None, progress: Progress) -> "Repository | Path":
+    """Return a repository on the hub or on disk, or else a GGUF or ONNX file."""
+    from precast.compiler.checkpoints.repository import LocalFolder, describe_foreign_weights
+
     if is_hub_id(source):
         from precast.compiler.checkpoints.hub import open_repository
 
-        repository = open_repository(str(source), revision, progress)
-        return find_encoder(repository) or TransformersCheckpoint(repository)
-
+        return open_repository(str(source), revision, progress)
     path = Path(source)
     if not os.path.lexists(source):
         raise CompileError(
@@ -66,14 +77,9 @@ def open_checkpoint(
         )
     if revision is not None:
         raise CompileError(f"--revision applies to a Hugging Face id, and {source} is on disk. Leave it out.")
-    if is_gguf_file(path):
-        from precast.compiler.checkpoints.gguf.checkpoint import GGUFCheckpoint
-
-        return GGUFCheckpoint(path)
-    if is_onnx_file(path):
-        return encoder_file(path)
+    if is_gguf_file(path) or is_onnx_file(path):
+        return path
     if not path.is_dir():
         reason = describe_foreign_weights([path.name])
         raise CompileError(f"{source} {reason or 'is not a model. Give the folder with config.json and the weights.'}")
-    folder = LocalFolder(path)
-    return find_encoder(folder) or TransformersCheckpoint(folder)
+    return LocalFolder(path)

@@ -32,9 +32,22 @@ class StoredTensor:
     """For a quantized type, the nearest format of a bundle."""
     read_codes: Callable[[slice], Codes] | None = None
     """Gives some rows, if that format holds them exactly. The rows of a stack are numbered through all its matrices."""
+    read_order: Callable[[], NDArray[Any]] | None = None
+    """Gives the column that each column of the codes stands for, if they are not in plain order."""
+    stays: bool = False
+    """Whether it keeps its codes under any `--quant` that would not make it smaller."""
 
-    def keeps_codes(self, format: TensorFormat) -> bool:
-        return self.read_codes is not None and format == self.format
+    def keeps_codes(self, format: TensorFormat, reorders: bool = False) -> bool:
+        """`reorders` is whether the bundle will have the order of its columns."""
+        return self.read_codes is not None and format == self.format and (reorders or self.read_order is None)
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A tensor, and the way to read some of its first axis."""
+
+    stored: StoredTensor
+    read: Callable[[slice], NDArray[Any]]
 
 
 class Tensors(Protocol):

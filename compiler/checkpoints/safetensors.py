@@ -1,6 +1,7 @@
 """One safetensors file. It is read rather than mapped, so that its pages never count as resident."""
 
 import math
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -9,7 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from precast.compiler.checkpoints.base import StoredTensor
+from precast.compiler.checkpoints.base import Offer, StoredTensor
 from precast.compiler.checkpoints.repository import LFS_POINTER, refuse_lfs_pointer
 from precast.runtime.errors import CompileError
 
@@ -21,6 +22,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
     "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
     **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
     **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
@@ -56,17 +58,24 @@ class SafetensorsFile:
         }
 
     def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any]:
+        shape = self._entries[name].shape
+        height = shape[0] if shape else 1
+        values = self.read_as_rows(name, height, range(height)[rows])
+        return values.reshape((len(values), *shape[1:]) if shape else ())
+
+    def offer(self, name: str) -> Offer:
+        return Offer(self.tensors[name], partial(self.read, name))
+
+    def read_as_rows(self, name: str, height: int, rows: range) -> NDArray[Any]:
+        """Return some rows of a tensor that is taken as a matrix of this height."""
         entry = self._entries[name]
-        dtype = DTYPES[entry.dtype]
-        start, stop, step = rows.indices(entry.shape[0] if entry.shape else 1)
-        if step != 1:
-            raise ValueError("Only consecutive rows can be read.")
-        count, row_bytes = max(stop - start, 0), math.prod(entry.shape[1:]) * dtype.itemsize
-        offset = self._data_start + entry.data_offsets[0] + start * row_bytes
+        dtype, width = DTYPES[entry.dtype], math.prod(entry.shape) // max(height, 1)
+        count, row_bytes = rows[-1] + 1 - rows.start if rows else 0, width * dtype.itemsize
+        offset = self._data_start + entry.data_offsets[0] + rows.start * row_bytes
         data = np.fromfile(self.path, np.uint8, count * row_bytes, offset=offset)
         if data.size != count * row_bytes:
             self._refuse("was cut short while it was being read")
-        return data.view(dtype).reshape((count, *entry.shape[1:]) if entry.shape else ())
+        return data.view(dtype).reshape(count, width)[:: rows.step]
 
     def _parse(self, header: bytes) -> dict[str, Entry]:
         try:

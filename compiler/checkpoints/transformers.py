@@ -7,8 +7,11 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from numpy.typing import NDArray
 
 from precast.compiler.checkpoints import generation
-from precast.compiler.checkpoints.base import HEAD, StoredTensor, plain_name
+from precast.compiler.checkpoints.base import HEAD, Offer, StoredTensor, plain_name
 from precast.compiler.checkpoints.gguf.names import describe_choices, list_names
+from precast.compiler.checkpoints.quantized import mlx
+from precast.compiler.checkpoints.quantized.layouts import Layouts
+from precast.compiler.checkpoints.quantized.schemes import read_scheme
 from precast.compiler.checkpoints.repository import (
     LocalFolder,
     Repository,
@@ -26,7 +29,7 @@ if TYPE_CHECKING:
 
 WHOLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-_READ_HERE = ("quantization_config", "quantization", "transformers_weights")
+_READ_HERE = ("quantization_config", "compression_config", "quantization", "transformers_weights")
 
 
 class Description:
@@ -43,27 +46,22 @@ class Description:
         if "modules.json" in repository.files:
             problem = "is an embedding model of sentence-transformers (it has a modules.json). Give its ONNX export."
             raise refusal(repository, problem)
-        settings = config.get("quantization_config") or config.get("quantization")
-        if settings or "hf_quant_config.json" in repository.files:
-            method = settings.get("quant_method") if isinstance(settings, dict) else None
-            raise refusal(
-                repository,
-                f"is already quantized{f' with {str(method).upper()}' if method else ''}, which cannot be read. "
-                "Compile the original model, and choose the size with --quant.",
-            )
+        self.scheme = read_scheme(repository, config)
         elsewhere = generation.FIELDS.union(_READ_HERE)
         unread = [path for path in self.survey.unread_fields if path.removeprefix("text_config.") not in elsewhere]
         self.notes = [f"These fields of config.json are not read: {list_names(unread, 40)}."] if unread else []
+        if self.scheme and self.scheme.narrows_activations:
+            self.notes.append("Only its weights' quantization is followed, and none of activations or the KV cache.")
 
 
 class TransformersCheckpoint:
     def __init__(self, repository: Repository) -> None:
         """Of several causes for a refusal, the one that no other file could mend comes first."""
         self._repository, self.name = repository, repository.name
-        self._refuse_other_things()
+        refuse_other_things(repository)
         self.config = optional_json(repository, "config.json")
         self.description = Description(repository, self.config)
-        self._weights_file = self._find_weights()
+        self._weights_file = _find_weights(repository)
         if "tokenizer.json" not in repository.files:
             self._refuse(
                 "has no tokenizer.json. Copy it from the base model, or write it with "
@@ -78,20 +76,24 @@ class TransformersCheckpoint:
 
     @cached_property
     def tensors(self) -> Mapping[str, StoredTensor]:
-        return {name: self._homes[stored].tensors[stored] for name, stored in self._stored_names.items()}
+        return {name: offer.stored for name, offer in self._offers.items()}
 
     def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any]:
-        stored = self._stored_names[name]
-        return self._homes[stored].read(stored, rows)
+        return self._offers[name].read(rows)
 
     @cached_property
-    def _stored_names(self) -> dict[str, str]:
-        """Of two tied matrices, some tools save only the head."""
-        names, model = {name: name for name in self._homes}, self.description.survey.model
-        plain = {plain_name(name): name for name in names}
+    def _offers(self) -> dict[str, Offer]:
+        scheme, model = self.description.scheme, self.description.survey.model
+        if scheme:
+            offers = Layouts(self._homes, scheme, self.name).offers()
+        else:
+            offers = {name: file.offer(name) for name, file in self._homes.items()}
+        offers = mlx.restore(offers, self.config["model_type"])
+        # Of two tied matrices, some tools save only the head.
+        plain = {plain_name(name): name for name in offers}
         if model.config.tied_head and HEAD in plain and model.embedding.name not in plain:
-            names[model.embedding.name] = names.pop(plain[HEAD])
-        return names
+            offers[model.embedding.name] = offers.pop(plain[HEAD])
+        return offers
 
     @cached_property
     def _homes(self) -> dict[str, SafetensorsFile]:
@@ -115,43 +117,41 @@ class TransformersCheckpoint:
         held = {tensor: shard for shard in shards.values() for tensor in shard.tensors}
         return held | {tensor: shards[shard] for tensor, shard in index.items()}
 
-    def _refuse_other_things(self) -> None:
-        """An adapter or a set of GGUF files may have a config.json too, which says little."""
-        repository, files = self._repository, self._repository.files
-        if WHOLE not in files and INDEX not in files:
-            if "adapter_config.json" in files:
-                base = optional_json(repository, "adapter_config.json").get("base_model_name_or_path")
-                self._refuse(
-                    f"is an adapter for {base or 'its base model'}, not a whole model. "
-                    "Give that model in its place, and this one to --lora."
-                )
-            if choices := describe_choices(files, None if isinstance(repository, LocalFolder) else repository.name):
-                self._refuse(choices)
-        if "config.json" not in files:
-            self._find_weights()
-            self._refuse("has no config.json. Download or copy it from the model that the weights belong to.")
-
-    def _find_weights(self) -> str:
-        files, named = (
-            self._repository.files,
-            optional_json(self._repository, "config.json").get("transformers_weights"),
-        )
-        if named is not None:
-            if not (str(named).endswith((".safetensors", ".safetensors.index.json")) and named in files):
-                self._refuse(f"has no safetensors named {named!r:.80}, which transformers_weights in config.json is.")
-            return str(named)
-        if WHOLE in files or INDEX in files:
-            return WHOLE if WHOLE in files else INDEX
-        if any(file.startswith("model-") and file.endswith(".safetensors") for file in files):
-            self._refuse(f"has parts of a model but no {INDEX}. Download or copy that file too.")
-        raise refusal(
-            self._repository,
-            describe_foreign_weights(files)
-            or f"has no {WHOLE} or {INDEX}. Give a model as transformers saves it, or download it again.",
-        )
-
     def _refuse(self, problem: str) -> NoReturn:
         raise refusal(self._repository, problem) from None
+
+
+def refuse_other_things(repository: Repository) -> None:
+    """An adapter or a set of GGUF files may have a config.json too, which says little."""
+    files = repository.files
+    if WHOLE not in files and INDEX not in files:
+        if "adapter_config.json" in files:
+            base = optional_json(repository, "adapter_config.json").get("base_model_name_or_path") or "its base model"
+            problem = (
+                f"is an adapter for {base}, not a whole model. Give that model in its place, and this one to --lora."
+            )
+            raise refusal(repository, problem)
+        if choices := describe_choices(files, None if isinstance(repository, LocalFolder) else repository.name):
+            raise refusal(repository, choices)
+    if "config.json" not in files:
+        _find_weights(repository)
+        raise refusal(repository, "has no config.json. Download or copy it from the model that the weights belong to.")
+
+
+def _find_weights(repository: Repository) -> str:
+    files, named = repository.files, optional_json(repository, "config.json").get("transformers_weights")
+    if named is not None:
+        if str(named).endswith((".safetensors", ".safetensors.index.json")) and named in files:
+            return str(named)
+        problem = f"has no safetensors named {named!r:.80}, which transformers_weights in config.json calls for."
+    elif WHOLE in files or INDEX in files:
+        return WHOLE if WHOLE in files else INDEX
+    elif any(file.startswith("model-") and file.endswith(".safetensors") for file in files):
+        problem = f"has parts of a model but no {INDEX}. Download or copy that file too."
+    else:
+        missing = f"has no {WHOLE} or {INDEX}. Give a model as transformers saves it, or download it again."
+        problem = describe_foreign_weights(files) or missing
+    raise refusal(repository, problem)
 
 
 def describe_unapplied(repository: Repository) -> str:

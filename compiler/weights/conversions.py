@@ -1,16 +1,28 @@
-"""Telling the user which of a GGUF file's quantized weights a bundle does not keep exactly."""
+"""Telling the user which of a checkpoint's quantized weights a bundle does not keep exactly."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from precast.compiler.checkpoints.base import Tensors
 from precast.compiler.checkpoints.gguf.blocks import EXACT_FORMATS
 from precast.compiler.checkpoints.gguf.checkpoint import GGUFCheckpoint
-from precast.compiler.formats import BITS
+from precast.compiler.formats import BITS, order_name
 from precast.compiler.weights.views import find_views
 from precast.models.ops import Weight
 from precast.runtime.bundle.manifest import Tensor
 from precast.runtime.host.resources import format_bytes
+
+
+def describe_lost_codes(checkpoint: Tensors, weights: Sequence[Weight], tensors: Sequence[Tensor]) -> Iterator[str]:
+    """Yield a line for each kind of quantized safetensors that is rounded a second time."""
+    formats, lost = {tensor.name: tensor.format for tensor in tensors}, Counter[str]()
+    for weight in weights:
+        format, reorders = formats[weight.name], order_name(weight.name) in formats
+        for stored in (view.stored for view in find_views(weight, checkpoint) if view.stored.stays):
+            if format.encoding == "int" and not stored.keeps_codes(format, reorders):
+                lost[f"{stored.dtype}{' in act-order' * bool(stored.read_order)} to {format.bits} bits"] += 1
+    for change, count in lost.items():
+        yield f"Converting {count} of the matrices from {change}, which rounds them a second time."
 
 
 def describe_conversions(

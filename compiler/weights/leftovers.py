@@ -26,7 +26,9 @@ def describe_leftovers(config: dict[str, Any], checkpoint: Tensors) -> Iterator[
     left = [name for name in checkpoint.tensors if name not in used and plain_name(name) != HEAD]
     if any(map(surveyed.is_tower, left)):
         yield "The parts for pictures or sound are left out, so the bundle reads only text."
-    if unknown := [name for name in left if not surveyed.is_tower(name) and not surveyed.skips(name)]:
+    left = [name for name in left if not surveyed.is_tower(name) and not surveyed.skips(name)]
+    # AutoGPTQ gave every matrix a bias, of zeros.
+    if unknown := [name for name in left if not name.endswith(".bias") or checkpoint.read(name).any()]:
         kinds = sorted({re.sub(r"\.\d+\.", ".*.", name) for name in unknown}) if len(unknown) > 4 else sorted(unknown)
         yield (
             f"{checkpoint.name} has tensors that its config has no place for, and they are left out: "

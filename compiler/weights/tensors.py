@@ -1,13 +1,14 @@
 """One weight of a model: choosing its format, and encoding it a few rows at a time."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from precast.compiler.checkpoints.base import Codes, Tensors
-from precast.compiler.formats import F32, FLOAT_TYPES, Q4, Q8, ROW_MULTIPLE, packed_size, round_up
+from precast.compiler.checkpoints.base import Codes, StoredTensor, Tensors
+from precast.compiler.formats import F16, F32, FLOAT_TYPES, Q4, Q8, ROW_MULTIPLE, packed_size, round_up
 from precast.compiler.weights.quantization.encode import LARGEST_WEIGHT, Bytes, Floats, encode_matrix, encode_vector
 from precast.compiler.weights.quantization.packing import pack
 from precast.compiler.weights.views import View, find_views
@@ -21,9 +22,16 @@ PIECE_VALUES = 1 << 19
 _STORED_FORMATS = {dtype: format for format, dtype in FLOAT_TYPES.items()}
 
 
-def plan_tensor(weight: Weight, checkpoint: Tensors, quant: Quantization) -> Tensor:
+def plan_tensor(weight: Weight, checkpoint: Tensors, quant: Quantization, reorders: bool = False) -> Tensor:
+    """`reorders` is whether the matrix may be stored with its columns in another order."""
     views = find_views(weight, checkpoint)
-    formats = {_choose_format(weight, checkpoint, view, quant): view.source for view in reversed(views)}
+    for view in views:
+        if view.stored.dtype not in _STORED_FORMATS and view.stored.format is None:
+            raise CompileError(
+                f"In {checkpoint.name}, {view.source} is {view.stored.dtype}, with no scales that a config declares. "
+                f"Use a checkpoint whose weights are one of {', '.join(_STORED_FORMATS)}."
+            )
+    formats = {choose_format(weight, view.stored, quant, reorders): view.source for view in reversed(views)}
     if len(formats) > 1:
         raise CompileError(
             f"In {checkpoint.name}, {' and '.join(sorted(formats.values()))} are stored in different types, "
@@ -33,38 +41,38 @@ def plan_tensor(weight: Weight, checkpoint: Tensors, quant: Quantization) -> Ten
     return Tensor(weight.name, weight.shape, format, len(views) * packed_size(weight.shape[-2:], format))
 
 
-def _choose_format(weight: Weight, checkpoint: Tensors, view: View, quant: Quantization) -> TensorFormat:
-    if (own := _STORED_FORMATS.get(view.stored.dtype) or view.stored.format) is None:
-        raise CompileError(
-            f"In {checkpoint.name}, {view.source} is {view.stored.dtype}. "
-            f"Use a checkpoint whose weights are one of {', '.join(_STORED_FORMATS)}."
-        )
+def choose_format(weight: Weight, stored: StoredTensor, quant: Quantization, reorders: bool = False) -> TensorFormat:
+    scattered = stored.read_order is not None and not reorders
+    own = F16 if scattered else stored.format or _STORED_FORMATS[stored.dtype]
     if weight.role == "vector":
         return F32
     # A router is small, and a rounding error in it would change which experts run.
     if quant == "none" or weight.role == "router":
         return own
     # Four bits in the embedding and the head would double the error, to save a tenth of the size at most.
-    return Q4 if quant == "q4" and weight.role == "matrix" else Q8
+    asked = Q4 if quant == "q4" and weight.role == "matrix" else Q8
+    return own if stored.stays and not scattered and own.bits <= asked.bits else asked
 
 
 def encode_tensor(
-    weight: Weight, checkpoint: Tensors, tensor: Tensor, importance: Floats | None = None
+    weight: Weight, checkpoint: Tensors, tensor: Tensor, importance: Floats | None = None, reorders: bool = False
 ) -> Iterator[Bytes]:
     """For experts, `importance` has a row for each."""
     for number, view in enumerate(find_views(weight, checkpoint)):
         columns = None if importance is None else np.atleast_2d(importance)[number]
-        yield from _encode(view, tensor, columns, checkpoint.name)
+        yield from _encode(view, tensor, columns, checkpoint.name, reorders)
 
 
-def _encode(view: View, tensor: Tensor, importance: Floats | None, origin: str) -> Iterator[Bytes]:
+def _encode(view: View, tensor: Tensor, importance: Floats | None, origin: str, reorders: bool) -> Iterator[Bytes]:
     damaged = CompileError(f"In {origin}, {view.source} holds NaN or infinity. Get an undamaged copy.")
-    read_codes = view.stored.read_codes if view.stored.keeps_codes(tensor.format) else None
+    read_codes = view.stored.read_codes if view.stored.keeps_codes(tensor.format, reorders) else None
 
     def repack(codes: Codes) -> Bytes:
-        if not all(np.isfinite(array).all() for array in codes.factors or codes.levels):
+        if not all(np.isfinite(array).all() for array in codes.factors + codes.levels):
             raise damaged
-        return pack(codes)
+        # The packer pads with zeros, which E8M0 has no number for.
+        levels = [each.view(np.uint8) if each.dtype.name.startswith("float8") else each for each in codes.levels]
+        return pack(replace(codes, levels=levels))
 
     def read(rows: slice) -> NDArray[Any]:
         values = view.read(rows).astype(np.float32, copy=False)

@@ -3,12 +3,19 @@
 from precast.compiler.checkpoints.gguf.checkpoint import GGUFCheckpoint, describe_unsupported
 from precast.compiler.checkpoints.gguf.names import choose_file, list_names, part_names
 from precast.compiler.checkpoints.hub import HubRepository, open_repository
+from precast.compiler.checkpoints.repository import Repository
 from precast.compiler.progress import Progress
 from precast.models.families import GGUF_FORMS
 from precast.runtime.errors import CompileError
 
 
 def download_gguf(source: str, revision: str | None, progress: Progress) -> GGUFCheckpoint:
+    repository, parts = find_gguf(source, revision, progress)
+    first, *_ = map(repository.fetch, parts)
+    return GGUFCheckpoint(first, source)
+
+
+def find_gguf(source: str, revision: str | None, progress: Progress) -> tuple[Repository, list[str]]:
     """The header is inside the weights, so what the repository's listing can refuse is refused first."""
     name, _, tag = source.partition(":")
     repository = open_repository(name, revision, progress)
@@ -19,5 +26,4 @@ def download_gguf(source: str, revision: str | None, progress: Progress) -> GGUF
     # The hub describes one file of a repository, which may be the vision projector.
     if architecture and architecture not in ("clip", *GGUF_FORMS):
         raise CompileError(f"{name} {describe_unsupported(str(architecture))}")
-    first, *_ = map(repository.fetch, parts)
-    return GGUFCheckpoint(first, source)
+    return repository, parts

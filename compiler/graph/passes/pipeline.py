@@ -8,10 +8,12 @@ import tvm
 from tvm import relax
 from tvm.relax import transform
 
+from precast.compiler.formats import order_name
 from precast.compiler.graph.passes.fusion import fuse_epilogues, fuse_norm_and_quantize, merge_projections
 from precast.compiler.graph.passes.graph import graph_pass
 from precast.compiler.graph.passes.lower import lower_to_kernels
 from precast.compiler.graph.passes.quantize import quantize_activations
+from precast.compiler.graph.passes.reorder import reorder_inputs
 from precast.compiler.graph.passes.select_rows import select_rows_early
 from precast.compiler.graph.passes.split import split_attention, split_latent_attention, split_summaries
 from precast.compiler.graph.passes.workspace import pass_in_workspace
@@ -23,6 +25,7 @@ def passes(tensors: Sequence[Tensor], backend: Backend) -> list[Any]:
     formats = {tensor.name: tensor.format for tensor in tensors}
     return [
         graph_pass(select_rows_early),
+        *([graph_pass(reorder_inputs, formats)] if any(order_name(name) in formats for name in formats) else []),
         graph_pass(quantize_activations, formats, backend),
         graph_pass(fuse_norm_and_quantize),
         graph_pass(fuse_epilogues, formats),

@@ -159,7 +159,7 @@ def test_attn_factor_gives_one_gain_from_safetensors_and_gguf():
     sizes = {"block_count": 1, "embedding_length": 72, "context_length": 1024, "attention.head_count": 6}
     keys = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.yarn_attn_factor": factor}
     converted = GGUF_FORMS["qwen3"]("qwen3", Metadata(sizes | keys, "file"), {}).rope()
-    for parameters in (scaling,):
+    for parameters in (scaling, converted):
         assert math.isclose(define(CONFIG | {"rope_scaling": parameters}).config.rope.magnitude, 1)
 
 

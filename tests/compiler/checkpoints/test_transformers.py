@@ -198,12 +198,6 @@ def test_adapter_names_its_base_model(folder):
     assert "is an adapter for example/base" in refusal(folder)
 
 
-@pytest.mark.parametrize("method", ["awq", "gptq", "fp8"])
-def test_quantized_checkpoint_names_its_method(folder, method):
-    update(folder / "config.json", quantization_config={"quant_method": method, "bits": 4})
-    assert f"already quantized with {method.upper()}" in refusal(folder)
-
-
 @pytest.mark.parametrize("source", ["./nowhere", "a/b/c", "my model", "", "lost.precast", Path("example/tiny")])
 def test_name_that_cannot_be_a_hub_id_is_refused_without_the_network(source):
     assert "There is no file or folder named" in refusal(source)

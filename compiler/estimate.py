@@ -1,0 +1,146 @@
+"""Whether a model would compile, and the disk and memory that it would take, with none of its weights downloaded."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, get_args
+
+import msgspec
+
+from precast.compiler.checkpoints import is_gguf, is_hub_id, locate
+from precast.compiler.checkpoints.base import StoredTensor
+from precast.compiler.checkpoints.encoders import encoder_file, find_encoder
+from precast.compiler.checkpoints.gguf.checkpoint import GGUFCheckpoint
+from precast.compiler.checkpoints.gguf.hub import find_gguf
+from precast.compiler.checkpoints.gguf.names import list_names
+from precast.compiler.checkpoints.quantized.matrices import FP8_AS
+from precast.compiler.checkpoints.quantized.schemes import FP8, Scheme
+from precast.compiler.checkpoints.repository import LocalFolder, Repository, optional_json, read_json
+from precast.compiler.checkpoints.transformers import Description, TransformersCheckpoint, refuse_other_things
+from precast.compiler.formats import BITS, FLOAT_TYPES, packed_size
+from precast.compiler.graph.tracing import cache_groups, limits
+from precast.compiler.options import DEFAULT_KV_DTYPE
+from precast.compiler.progress import SILENT
+from precast.compiler.weights.tensors import choose_format
+from precast.compiler.weights.views import find_views
+from precast.models.families import define
+from precast.models.layers.decoder import Decoder
+from precast.models.ops import Weight
+from precast.runtime.bundle.manifest import Quantization
+from precast.runtime.cache.groups import managers_for
+from precast.runtime.cache.sizing import DEFAULT_CACHE_TOKENS, WORKING_BYTES
+
+SHORT_CONTEXT = 4096
+LIBRARY_BYTES = 1_000_000
+TOKENIZER_BYTES_A_TOKEN = 80
+"""About what tokenizer.json takes: SmolLM2's has 43, and SmolLM3's 134."""
+
+
+class Size(msgspec.Struct):
+    quant: Quantization
+    weight_bytes: int
+    disk_bytes: int
+    memory_bytes: dict[int, int]
+    """By the tokens in the cache, as the memory fit counts it on a CPU."""
+
+
+class Estimate(msgspec.Struct):
+    name: str
+    notes: list[str]
+    family: str | None = None
+    parameters: int = 0
+    context: int = 0
+    stored_as: str | None = None
+    checkpoint_bytes: int = 0
+    sizes: list[Size] = []
+    """Empty where only the weights' own file could tell."""
+
+
+def estimate(source: str, revision: str | None = None) -> Estimate:
+    """Raise the `CompileError` that a compile would, if its cause is known by now."""
+    if is_hub_id(source) and is_gguf(source):
+        files = list_names(find_gguf(source, revision, SILENT)[1])
+        return Estimate(source, [f"Its config is inside {files}. With no --quant, a bundle is about as large as that."])
+    path = Path(source)
+    if path.suffix.lower() == ".json" and path.is_file():
+        # A config that is named alone may have nothing to do with its neighbours, unless it has its usual name.
+        folder = LocalFolder(path.parent)
+        if path.name != "config.json":
+            folder.files, folder.name, folder.location = (), path.stem, source
+        return _from_config(folder, read_json(path))
+    found = locate(source, revision, SILENT)
+    if isinstance(found, Path) and is_gguf(found):
+        return _from_gguf(GGUFCheckpoint(found))
+    if encoder := encoder_file(found) if isinstance(found, Path) else find_encoder(found):
+        encoder.refuse_decoder_config()
+        return Estimate(encoder.repository.name, [f"It is a text encoder, whose operators are inside {encoder.file}."])
+    assert not isinstance(found, Path)
+    refuse_other_things(found)
+    # A folder may hold no more than a config so far. On the hub, what is missing will stay so.
+    if is_hub_id(source) or any(file.endswith((".safetensors", ".bin")) for file in found.files):
+        checkpoint = TransformersCheckpoint(found)
+        return msgspec.structs.replace(_from_config(found, checkpoint.config), notes=checkpoint.notes)
+    return _from_config(found, optional_json(found, "config.json"))
+
+
+def _from_config(repository: Repository, config: dict[str, Any]) -> Estimate:
+    description = Description(repository, config)
+    model, scheme = description.survey.model, description.scheme
+    holders = (config, config["text_config"] if isinstance(config.get("text_config"), dict) else {})
+    declared = (holder.get(name) for holder in holders for name in ("dtype", "torch_dtype"))
+    dtype = next((str(each) for each in declared if each in FLOAT_TYPES.values()), "bfloat16")
+    stored, size = {}, 0.0
+    for weight in model.parts(Weight):
+        stored[weight], bits = _declared(weight, scheme, dtype)
+        size += math.prod(weight.shape) * bits / 8
+    found = Estimate(repository.name, description.notes, stored_as=scheme.name if scheme else dtype)
+    return _with_sizes(found, config, model, stored.__getitem__, round(size))
+
+
+def _declared(weight: Weight, scheme: Scheme | None, dtype: str) -> tuple[StoredTensor, float]:
+    """Return a weight as the config says that it is stored, and about how many bits each value has there."""
+    module = weight.name.partition("[")[0].removesuffix(".weight").replace("*", "0")
+    format = scheme.format_of(module, weight.role == "matrix") if scheme and weight.role != "vector" else None
+    if format is None:
+        return StoredTensor(weight.shape, dtype), 32 if dtype == "float32" else 16
+    if format == FP8:
+        return StoredTensor(weight.shape, FP8_AS), 8
+    bits = BITS[format] + (0.5 if format.group_size == 16 else 0.25)
+    if weight.transposed:
+        return StoredTensor(weight.shape, "float32"), bits
+    return StoredTensor(weight.shape, "codes", format, stays=True), bits
+
+
+def _from_gguf(file: GGUFCheckpoint) -> Estimate:
+    found = Estimate(file.name, [], stored_as=f"GGUF, {file.quantization or 'floats'}")
+    size = sum(map(file.stored_size, file.tensors))
+    return _with_sizes(found, file.config, define(file.config), lambda each: find_views(each, file)[0].stored, size)
+
+
+def _with_sizes(
+    found: Estimate, config: dict[str, Any], model: Decoder, stored: Callable[[Weight], StoredTensor], size: int
+) -> Estimate:
+    weights, context = {weight: stored(weight) for weight in model.parts(Weight)}, model.config.context
+    managers = managers_for(list(cache_groups(model, DEFAULT_KV_DTYPE)), limits(model).step_tokens)
+    caches = {
+        tokens: sum(each.least_bytes(-(-tokens // each.page_tokens)) for each in managers)
+        for tokens in sorted({min(each, context) for each in (SHORT_CONTEXT, DEFAULT_CACHE_TOKENS)})
+    }
+    sizes = []
+    for quant in get_args(Quantization):
+        total = sum(
+            math.prod(weight.shape[:-2]) * packed_size(weight.shape[-2:], choose_format(weight, tensor, quant))
+            for weight, tensor in weights.items()
+        )
+        disk = total + LIBRARY_BYTES + TOKENIZER_BYTES_A_TOKEN * model.config.vocab_size
+        sizes.append(
+            Size(quant, total, disk, {tokens: total + WORKING_BYTES + cache for tokens, cache in caches.items()})
+        )
+    return msgspec.structs.replace(
+        found,
+        family=config["model_type"],
+        parameters=sum(math.prod(weight.shape) for weight in weights),
+        context=context,
+        checkpoint_bytes=size,
+        sizes=sizes,
+    )
