@@ -32,8 +32,8 @@ _INERT_FIELDS = re.compile(
     r"|.*(dropout|pdrop|aux_loss|z_loss|jitter).*|seq_aux|initializer_range|gradient_checkpointing"
     # Tokens, pictures and sound.
     r"|.*_token_(id|index)|(vision|audio|image|video|mm|multimodal|projector|spatial)_.*|mrope_interleaved"
-    # Windows and prediction layers, where they are switched off or skipped.
-    r"|sliding_window|use_sliding_window|max_window_layers|no_rope_layer_interval|full_attention_interval|mtp_.*"
+    # RoPE, windows and prediction layers, where they are switched off or skipped.
+    r"|rope_theta|(use_)?sliding_window|max_window_layers|no_rope_layer_interval|full_attention_interval|mtp_.*"
 )
 _INERT_TENSORS = re.compile(r"\binv_freq$|\bposition_ids$|^(model\.)?mtp[._]")
 _TOWERS = re.compile(r"^(model\.)?(visual|(vision|audio)_\w+|embed_(vision|audio)|multi_modal_projector)\.")
