@@ -27,7 +27,7 @@ _USER_BRIDGE = Message("user", (Markup("Go on."),))
 _ASSISTANT_BRIDGE = Message("assistant", (Markup("OK."),))
 _GAPS = {
     ("start", "assistant"): ("text user", _USER_BRIDGE),
-    ("start", "call"): ("text user", _USER_BRIDGE),
+    ("start", "call"): ("call result text user", _USER_BRIDGE),
     ("assistant", "call"): ("user text call result text user", _USER_BRIDGE),
     ("tool", "user"): ("user call result user", _ASSISTANT_BRIDGE),
     ("call", "user"): ("user call user", _ASSISTANT_BRIDGE),
@@ -129,7 +129,7 @@ def _with_calls_fitted(messages: Sequence[Message], dialect: Dialect, shows: Sho
             answers[index] = replace(result, tool_call_id=calls[index].id, extra={**named, **result.extra})
         if turn and calls and turn.text:
             shape = "user thought+text+call result" if turn.reasoning else "user text+call result"
-            if not shows(shape, in_order=True):
+            if not (shows(shape, in_order=True) and shows(f"{shape} text user")):
                 yield replace(turn, tool_calls=(), reasoning=None)
                 turn = replace(turn, content=())
         if turn and len(calls) > 1 and not shows("user call+call result result"):
@@ -194,6 +194,10 @@ def _result_as_text(result: Message) -> Content:
     return Markup("<tool_response>\n"), *result.content, Markup("\n</tool_response>")
 
 
+def _is_results(message: Message) -> bool:
+    return message.content[:1] == _result_as_text(message)[:1]
+
+
 def _with_turns_bridged(messages: list[Message], shows: Shows) -> Iterator[Message]:
     """Where turns must alternate, join those of one role, and put a short one of the other between the rest."""
 
@@ -205,6 +209,10 @@ def _with_turns_bridged(messages: list[Message], shows: Shows) -> Iterator[Messa
 
     if any(map(is_empty, messages[:-1])) and not shows("user empty user"):
         messages = [*itertools.filterfalse(is_empty, messages[:-1]), messages[-1]]
+    turns = [message for message in messages if message.role != "system"]
+    if turns and all(each.role != "user" or _is_results(each) for each in turns) and not shows("text"):
+        at = messages.index(turns[0])
+        messages = [*messages[:at], _USER_BRIDGE, *messages[at:]]
     if repeats("user") and not shows("user user"):
         messages = list(merge_runs(messages, "user"))
     if repeats("assistant") and not shows("user text text user"):

@@ -365,3 +365,8 @@ def test_kimi_is_shown_ids_that_name_the_tool():
 def test_tool_that_could_not_be_called_is_refused(arguments):
     with pytest.raises(RequestError, match="tool"):
         Tool(*arguments)
+
+
+def test_stop_strings_wait_for_min_tokens():
+    options = replace(GREEDY, stop=["."], min_tokens=3)
+    assert speaker("generic", False).hear("A. B. C.", (), options) == ("A. B", [])
