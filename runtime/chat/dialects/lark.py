@@ -9,9 +9,12 @@ import re
 from collections.abc import Mapping
 
 from precast.runtime.chat.dialects.dialect import HOLES, KEY, NAME, WORD, WORD_TEXT
+from precast.runtime.errors import RequestError
 
 ANY_TEXT = "/(?s:.*)/"
 SPACE = r"/[ \n]{1,2}/?"
+_MOST_RULES = 20_000
+"""Enough for a few thousand properties, and about a second of work."""
 
 
 def literal(text: str) -> str:
@@ -53,6 +56,8 @@ class Lark:
 
     def reserve(self, prefix: str = "r") -> str:
         """Return the name of a rule that is defined later, so that it can refer to itself."""
+        if len(self._rules) >= _MOST_RULES:
+            raise RequestError("The tools have too many properties in all to be enforced. Offer fewer.", "tools")
         self._rules[name := f"{prefix}{len(self._rules)}"] = ""
         return name
 

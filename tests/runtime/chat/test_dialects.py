@@ -370,3 +370,9 @@ def test_tool_that_could_not_be_called_is_refused(arguments):
 def test_stop_strings_wait_for_min_tokens():
     options = replace(GREEDY, stop=["."], min_tokens=3)
     assert speaker("generic", False).hear("A. B. C.", (), options) == ("A. B", [])
+
+
+def test_tool_with_very_many_properties_is_refused_before_its_grammar_is_whole():
+    properties = {f"p{index}": {"type": "boolean"} for index in range(12_000)}
+    with pytest.raises(RequestError, match="too many properties"):
+        speaker("ling").hear("", [Tool("a", "", {"properties": properties}, strict=True)])
