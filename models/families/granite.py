@@ -114,7 +114,7 @@ class GraniteHybrid(GraniteMoe):
         "mamba_conv_bias": True,
         "mamba_proj_bias": False,
     }
-    skipped_fields = "init_method|mamba_chunk_size|normalization_function"
+    skipped_fields = "init_method|mamba_chunk_size|normalization_function|rope_theta|rope_parameters"
 
     def has_rope(self) -> bool:
         return "position_embedding_type" in self.fields and super().has_rope()
