@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from precast.runtime.bundle import storage
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.bundle.on_demand import compile_into_cache
+from precast.runtime.chat.infill import Infiller
 from precast.runtime.chat.prompts import Job, Prompter, completion_job
 from precast.runtime.chat.template import ChatTemplate
 from precast.runtime.engine.components import LoadedModel
@@ -32,6 +33,7 @@ from precast.runtime.options import (
     read_chat,
     read_generation,
     read_ids,
+    read_suffix,
     refuse_chat_options,
 )
 from precast.runtime.request import check_range
@@ -126,7 +128,8 @@ class Model(contextlib.AbstractContextManager["Model"]):
         if not isinstance(prompt, str):
             return self._prompter.encode(read_chat(prompt, given))
         refuse_chat_options(given)
-        return self._loaded.tokenize(prompt)
+        suffix = read_suffix(prompt, given)
+        return self._infiller.encode(prompt, suffix) if suffix else self._loaded.tokenize(prompt)
 
     def decode(self, tokens: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         """Return the text of some token ids."""
@@ -215,6 +218,10 @@ class Model(contextlib.AbstractContextManager["Model"]):
         template = ChatTemplate(bundle.chat_template, bundle.manifest.text.special_tokens)
         return Prompter(template, self._loaded.tokenizer, self._trust_special_tokens)
 
+    @functools.cached_property
+    def _infiller(self) -> Infiller:
+        return Infiller(self._loaded.tokenizer, self._loaded.bundle.manifest.name)
+
     def _raw_call(self, prompt: Any, each: Each, n: int | None, options: Options) -> _Call:
         is_one = isinstance(prompt, str) or (len(prompt) and hasattr(prompt[0], "__index__"))
         return self._call(self._raw_job, prompt, not is_one, each, n, options)
@@ -227,8 +234,10 @@ class Model(contextlib.AbstractContextManager["Model"]):
         if isinstance(prompt, Mapping):
             raise RequestError("A prompt is a text or a list of token ids. Give messages to `chat`.", "prompt")
         refuse_chat_options(options)
-        ids = self.encode(prompt) if isinstance(prompt, str) else read_ids(prompt, "prompt")
-        return completion_job([ids], read_generation(options, self._loaded.engine.default_sampling, n))
+        suffix = read_suffix(prompt, options) or ""
+        ids = self.encode(prompt, suffix=suffix) if isinstance(prompt, str) else read_ids(prompt, "prompt")
+        job_for = self._infiller.job if suffix else completion_job
+        return job_for([ids], read_generation(options, self._loaded.engine.default_sampling, n))
 
     def _chat_job(self, messages: Messages, options: dict[str, Any], n: int) -> Job:
         generation = read_generation(options, self._loaded.engine.default_sampling, n)

@@ -29,6 +29,7 @@ class _ChatOptions(TypedDict, total=False):
 class Options(_ChatOptions, total=False):
     """The keywords of every method that generates. A sampling option that is left out is the model's own."""
 
+    suffix: str
     max_tokens: int | None
     min_tokens: int
     stop: str | Sequence[str]
@@ -85,7 +86,7 @@ def refuse_chat_options(options: Mapping[str, Any]) -> None:
 
 
 def read_generation(options: Mapping[str, Any], defaults: Sampling, choices: int) -> GenerationOptions:
-    rest = {name: value for name, value in options.items() if name not in _ChatOptions.__optional_keys__}
+    rest = {name: value for name, value in options.items() if name not in {"suffix", *_ChatOptions.__optional_keys__}}
     sampling = {field.name: rest.pop(field.name) for field in dataclasses.fields(defaults) if field.name in rest}
     if len(constraints := sorted(rest.keys() & {"json_schema", "regex", "grammar"})) > 1:
         raise RequestError("Give only one of json_schema, regex and grammar.", constraints[0])
@@ -94,6 +95,12 @@ def read_generation(options: Mapping[str, Any], defaults: Sampling, choices: int
     if "stop_token_ids" in rest:
         rest["stop_token_ids"] = tuple(read_ids(rest["stop_token_ids"], "stop_token_ids"))
     return GenerationOptions(sampling=dataclasses.replace(defaults, **sampling), choices=choices, **rest)
+
+
+def read_suffix(prompt: Any, options: Mapping[str, Any]) -> str | None:
+    if "suffix" in options and not (isinstance(prompt, str) and isinstance(options["suffix"], str)):
+        raise RequestError("suffix must be a text, and so must its prompt.", "suffix")
+    return options.get("suffix")
 
 
 def read_ids(ids: Any, field: str) -> list[int]:
@@ -107,6 +114,8 @@ def read_chat(messages: Messages, options: Mapping[str, Any]) -> Chat:
     def option(name: str, kind: Any, default: Any = None) -> Any:
         return _checked(options[name], kind, name) if name in options else default
 
+    if "suffix" in options:
+        raise TypeError("suffix is an option of raw prompts, and a chat has no use for it.")
     if (budget := options.get("reasoning_budget")) is not None:
         check_range("reasoning_budget", budget, -1, 2**31 - 1)
     functions = (_function(tool, "tools") for tool in option("tools", list[dict[str, Any]], ()))

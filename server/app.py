@@ -19,7 +19,7 @@ from precast.server.http.access import Access, Guard
 from precast.server.http.endpoint import Endpoint, Service, Translate
 from precast.server.http.queue import RequestQueue, shutting_down
 from precast.server.metrics import Metrics, Monitor
-from precast.server.protocols import anthropic, chat, completions, embeddings, responses, tokens
+from precast.server.protocols import anthropic, chat, completions, embeddings, infill, responses, tokens
 from precast.server.protocols.fields import Document
 from precast.server.served import EngineClient, Remote, ServedModel
 from precast.server.workers import Workers
@@ -51,6 +51,7 @@ _GENERATING_ROUTES: dict[str, Translate] = {
     "/v1/responses/input_tokens": responses.input_tokens,
     "/v1/messages": anthropic.create,
     "/v1/messages/count_tokens": anthropic.count_tokens,
+    "/infill": infill.create,
     "/apply-template": chat.apply_template,
 }
 _POST_ROUTES: dict[str, Translate] = {
@@ -87,6 +88,9 @@ def create_app(engine: EngineClient, model: ServedModel, queue: RequestQueue, ac
             raise ApiError(404, f"This server has one model, {model.name!r}.", code="model_not_found")
         return json_response(card)
 
+    async def describe_tokenizer(request: Request) -> Response:
+        return json_response(tokens.tokenizer_info(model))
+
     async def report(request: Request) -> Response:
         if isinstance(engine, Remote):
             await engine.poll()
@@ -97,6 +101,7 @@ def create_app(engine: EngineClient, model: ServedModel, queue: RequestQueue, ac
         Route("/health", health),
         Route("/v1/models", list_models),
         Route("/v1/models/{name:path}", get_model),
+        Route("/tokenizer_info", describe_tokenizer),
         Route("/metrics", report),
         *(_page_route(path, *file) for path, file in _PAGE_FILES.items()),
     ]

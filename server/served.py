@@ -1,13 +1,14 @@
 """All that the server knows of the model behind it: its description, and the interface that runs it."""
 
-from collections.abc import AsyncGenerator, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 from prometheus_client.core import Metric
 
 from precast.runtime.bundle.manifest import Manifest
+from precast.runtime.chat.infill import Infiller
 from precast.runtime.chat.prompts import Prompter
 from precast.runtime.chat.template import ChatTemplate
 from precast.runtime.chat.tokenizer import Tokenizer
@@ -28,6 +29,8 @@ class ServedModel:
     default_sampling: Sampling
     generates: bool = True
     embeds: bool = False
+    special_tokens: Mapping[str, str] = field(default_factory=dict)
+    chat_template: str | None = None
 
     @classmethod
     def of(
@@ -52,7 +55,14 @@ class ServedModel:
             default_sampling=Sampling(**manifest.text.sampling_defaults),  # type: ignore[arg-type]
             generates=manifest.components.decoder is not None,
             embeds=manifest.components.text_encoder is not None,
+            special_tokens=manifest.text.special_tokens,
+            chat_template=template,
         )
+
+    @cached_property
+    def infiller(self) -> Infiller:
+        """Raises `RequestError` for a model that cannot fill in a middle."""
+        return Infiller(self.tokenizer, self.name)
 
     def require_prompter(self) -> Prompter:
         if self.prompter is None:

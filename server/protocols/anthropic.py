@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -12,11 +12,14 @@ from precast.runtime.chat.messages import Markup, Message, Tool, ToolCall, ToolC
 from precast.runtime.chat.prompts import Chat, Effort
 from precast.runtime.errors import RequestError
 from precast.server.errors import ApiError
+from precast.server.protocols.built_in_tools import log_left_out
 from precast.server.protocols.encoding import named_event
-from precast.server.protocols.fields import ChatFields, Count, Document, OutputFormat, convert, parse
-from precast.server.protocols.replies import Events, Reply, new_id
+from precast.server.protocols.fields import ChatFields, Count, Document, Limit, OutputFormat, convert, parse
+from precast.server.protocols.replies import Events, Reply, call_object, new_id
 from precast.server.protocols.spellings import respell_schema
 from precast.server.served import ServedModel
+
+_HOSTED_TOOLS = ("web_search_", "web_fetch_", "code_execution_", "tool_search_", "advisor_")
 
 
 class Turn(Struct):
@@ -38,6 +41,7 @@ class ResultBlock(Struct):
     tool_use_id: str
     content: str | list[Document] | None = None
     is_error: bool | None = None
+    status: str | None = None
 
 
 class CustomTool(Struct):
@@ -48,9 +52,17 @@ class CustomTool(Struct):
     input_examples: list[Document] | None = None
     strict: bool | None = None
 
+    @property
+    def hosted(self) -> bool:
+        return (self.type or "").startswith(_HOSTED_TOOLS)
+
     def tool(self) -> Tool:
         if self.type not in (None, "custom"):
-            raise RequestError(f"Tools of type {self.type!r:.60} are not supported: only the client's own.", "tools")
+            raise RequestError(
+                f"The tool {self.name[:140]!r} has the type {self.type[:60]!r}, which only Anthropic's models know. "
+                "Give it an input_schema, and no type.",
+                "tools",
+            )
         examples = [f"Example input: {msgspec.json.encode(example).decode()}" for example in self.input_examples or ()]
         description = "\n".join(filter(None, [self.description, *examples]))
         return Tool(self.name, description, respell_schema(self.input_schema), bool(self.strict))
@@ -72,11 +84,15 @@ class OutputConfig(Struct):
     effort: Effort | None = None
 
 
+class KeepAll(Struct):
+    type: Literal["all"]
+
+
 class ContextEdit(Struct):
     """Only the edit that keeps everything, which some agents always send."""
 
     type: Literal["clear_thinking_20251015"]
-    keep: Literal["all"]
+    keep: Literal["all"] | KeepAll
 
 
 class ContextManagement(Struct):
@@ -86,7 +102,7 @@ class ContextManagement(Struct):
 class Body(ChatFields, kw_only=True):
     messages: list[Turn]
     system: str | list[Document] = ""
-    max_tokens: Count | None = None
+    max_tokens: Limit | None = None
     stop_sequences: tuple[str, ...] = ()
     tools: tuple[CustomTool, ...] = ()
     tool_choice: Choice | None = None
@@ -121,9 +137,10 @@ def _chat(body: Body) -> Chat:
         messages, prefill = messages[:-1], False
     # In this protocol there is no thinking unless it is asked for: clients read the first block as text.
     thinking = body.thinking if body.thinking and body.thinking.type != "disabled" else None
+    log_left_out(tool.type or "" for tool in body.tools if tool.hosted)
     chat = Chat(
         messages=messages,
-        tools=[tool.tool() for tool in body.tools],
+        tools=[tool.tool() for tool in body.tools if not tool.hosted],
         tool_choice=_tool_choice(body.tool_choice or Choice("auto")),
         effort=body.output_config.effort if body.output_config else None,
         thinking=thinking is not None,
@@ -150,7 +167,7 @@ def _messages(turn: Turn, path: str) -> Iterator[Message]:
                 calls.append(ToolCall(use.id, use.name, use.input))
             case "tool_result":
                 result, results = convert(block, ResultBlock, f"{path}[{at}]"), results + 1
-                label = (Markup("Error: "),) if result.is_error else ()
+                label = (Markup("Error: "),) if result.is_error or result.status == "failed" else ()
                 yield Message("tool", (*label, *read_content(result.content)), tool_call_id=result.tool_use_id)
             case _:
                 texts.append(block)
@@ -170,12 +187,7 @@ def _content_block(block: Block, text: str) -> Document:
         return {"type": "text", "text": text}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": ""}
-    try:
-        arguments: Any = msgspec.json.decode(text, type=msgspec.Raw)
-    except (msgspec.DecodeError, RecursionError):
-        # Not begun, or cut off by max_tokens, and the protocol has no place for half an object.
-        arguments = {}
-    return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}
+    return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": call_object(text)}
 
 
 _DELTAS = {

@@ -7,10 +7,10 @@ from msgspec import Struct, to_builtins
 
 from precast.runtime.chat.answers import Answer, Block, Delta
 from precast.runtime.chat.messages import Message, Tool, ToolChoice, read_message
-from precast.runtime.chat.prompts import Chat, Effort
+from precast.runtime.chat.prompts import Chat, Effort, Job
 from precast.runtime.errors import RequestError
-from precast.server.protocols.fields import ChatFields, Choices, Count, Document, OutputFormat, TopLogprobs, parse
-from precast.server.protocols.openai import ChoicesReply, StreamOptions
+from precast.server.protocols.fields import ChatFields, Choices, Document, Limit, OutputFormat, TopLogprobs, parse
+from precast.server.protocols.openai import ChoicesReply, StreamOptions, most_logprobs
 from precast.server.protocols.replies import Events, Reply, logprob_entries
 from precast.server.protocols.spellings import respell_schema
 from precast.server.served import ServedModel
@@ -27,8 +27,15 @@ class Function(Struct):
 
 
 class FunctionTool(Struct):
-    function: Function
-    type: Literal["function"] | None = None
+    function: Function | None = None
+    type: str | None = None
+
+    def tool(self) -> Tool:
+        if self.type not in (None, "function"):
+            raise RequestError(f"Tools of type {self.type!r:.60} are not supported here. Use /v1/responses.", "tools")
+        if self.function is None:
+            raise RequestError('On this route a tool has its name and parameters under "function".', "tools")
+        return self.function.tool()
 
 
 class AllowedTools(Struct):
@@ -75,12 +82,12 @@ class Thinking(Struct):
 
 class Body(ChatFields, kw_only=True):
     messages: list[ChatMessage]
-    max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
+    max_tokens: Limit | None = None
     n: Choices = 1
     stop: str | tuple[str, ...] = ()
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
+    prompt_logprobs: TopLogprobs | None = None
     response_format: OutputFormat | None = None
     tools: tuple[FunctionTool, ...] = ()
     tool_choice: Literal["none", "auto", "required"] | NamedChoice | AllowedChoice = "auto"
@@ -99,22 +106,27 @@ def create(data: bytes, model: ServedModel) -> Reply:
     options = body.options(
         model,
         body.response_format,
-        max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
+        max_tokens=body.max_tokens,
         choices=body.n,
         stop=body.stop,
-        logprobs=body.top_logprobs if body.logprobs else None,
+        logprobs=most_logprobs(body.top_logprobs if body.logprobs else None, body.prompt_logprobs, body.stream),
+        score_prompt=body.prompt_logprobs is not None,
     )
-    return ChatReply(model.require_prompter().job(_chat(body), options), model, body.stream, body.stream_options)
+    return ChatReply(model.require_prompter().job(_chat(body), options), model, body)
 
 
 def apply_template(data: bytes, model: ServedModel) -> Document:
     return {"prompt": model.require_prompter().render(_chat(parse(data, Body)))}
 
 
+def encode(data: bytes, model: ServedModel) -> list[int]:
+    return model.require_prompter().encode(_chat(parse(data, Body)))
+
+
 def _chat(body: Body) -> Chat:
     chat = Chat(
         messages=[_message(message) for message in body.messages],
-        tools=[tool.function.tool() for tool in body.tools],
+        tools=[tool.tool() for tool in body.tools],
         tool_choice=_tool_choice(body),
         effort=body.reasoning_effort or (body.reasoning.effort if body.reasoning else None),
         add_generation_prompt=body.add_generation_prompt,
@@ -137,7 +149,7 @@ def _tool_choice(body: Body) -> ToolChoice:
         case NamedChoice(function=function):
             return ToolChoice(mode="required", allowed=(function.name,), parallel=False)
         case AllowedChoice(allowed_tools=allowed):
-            names = tuple(tool.function.name for tool in allowed.tools)
+            names = tuple(tool.tool().name for tool in allowed.tools)
             return ToolChoice(mode=allowed.mode, allowed=names, parallel=body.parallel_tool_calls)
         case mode:
             return ToolChoice(mode=mode, parallel=body.parallel_tool_calls)
@@ -151,6 +163,13 @@ class ChatReply(ChoicesReply):
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+
+    def __init__(self, job: Job, model: ServedModel, body: Body) -> None:
+        super().__init__(job, model, body.stream, body.stream_options)
+        self._top, self._prompt_top = body.top_logprobs if body.logprobs else None, body.prompt_logprobs
+
+    def whole(self) -> Document:
+        return super().whole() | self.prompt_logprobs(self.answers[0], self._prompt_top)
 
     def choice(self, answer: Answer) -> Document:
         text, calls = answer.text(), [_call(block, block.text) for block in answer.calls]
@@ -190,6 +209,6 @@ class ChatReply(ChoicesReply):
         return {"tool_calls": [{"index": delta.block.index - answer.calls[0].index, **call}]}
 
     def _logprobs(self, answer: Answer, start: int) -> Document | None:
-        if answer.request.logprobs is None:
+        if self._top is None:
             return None
-        return {"content": logprob_entries(self.model.tokenizer, answer, start), "refusal": None}
+        return {"content": logprob_entries(self.model.tokenizer, answer, start, self._top), "refusal": None}

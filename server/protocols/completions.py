@@ -11,8 +11,8 @@ from precast.runtime.errors import RequestError
 from precast.runtime.request import Logprob
 from precast.server import limits
 from precast.server.protocols.encoding import LazyList
-from precast.server.protocols.fields import Choices, Count, Document, GenerationFields, OutputFormat, TopLogprobs, parse
-from precast.server.protocols.openai import ChoicesReply, StreamOptions
+from precast.server.protocols.fields import Choices, Document, GenerationFields, Limit, OutputFormat, TopLogprobs, parse
+from precast.server.protocols.openai import ChoicesReply, StreamOptions, most_logprobs
 from precast.server.protocols.replies import Events, Reply, token_name
 from precast.server.protocols.tokens import text_of
 from precast.server.served import ServedModel
@@ -22,12 +22,14 @@ Prompt = str | list[int]
 
 class Body(GenerationFields, kw_only=True):
     prompt: str | list[str | int | list[int]]
-    max_tokens: Count = 16
+    suffix: str = ""
+    max_tokens: Limit = 16
     n: Choices = 1
     best_of: Choices | None = None
     stop: str | tuple[str, ...] = ()
     echo: bool = False
     logprobs: TopLogprobs | None = None
+    prompt_logprobs: TopLogprobs | None = None
     add_special_tokens: bool = True
     response_format: OutputFormat | None = None
     stream_options: StreamOptions | None = None
@@ -39,20 +41,20 @@ def create(data: bytes, model: ServedModel) -> Reply:
         raise RequestError("best_of is not supported. Ask for n answers with logprobs, and pick one.", "best_of")
     prompts = _prompts(body.prompt)
     limits.check_size("n times the number of prompts", body.n * len(prompts), limits.ANSWERS, "prompt")
-    encode = model.tokenizer.encode
-    ids = [encode(prompt, body.add_special_tokens) if isinstance(prompt, str) else prompt for prompt in prompts]
-    score_prompt = body.echo and body.logprobs is not None
-    if score_prompt:
-        scored = body.n * sum(map(len, ids)) * (1 + (body.logprobs or 0))
-        limits.check_size("The number of prompt logprobs", scored, limits.SCORED_LOGPROBS, "logprobs")
+    if body.suffix and (body.echo or not all(isinstance(prompt, str) for prompt in prompts)):
+        raise RequestError("suffix needs a prompt that is text, and cannot be combined with echo.", "suffix")
+    limits.check_size(
+        "The suffix's length times the prompts", len(body.suffix) * len(prompts), limits.BODY_BYTES, "suffix"
+    )
+    ids = [_encode(prompt, body, model) if isinstance(prompt, str) else prompt for prompt in prompts]
     options = body.options(
         model,
         body.response_format,
         max_tokens=body.max_tokens,
         choices=body.n,
         stop=body.stop,
-        logprobs=body.logprobs,
-        score_prompt=score_prompt,
+        logprobs=most_logprobs(body.logprobs, body.prompt_logprobs, body.stream),
+        score_prompt=(body.echo and body.logprobs is not None) or body.prompt_logprobs is not None,
     )
     texts = []
     if body.echo or body.logprobs is not None:
@@ -60,7 +62,14 @@ def create(data: bytes, model: ServedModel) -> Reply:
     if body.echo:
         echoed = body.n * sum(map(len, texts))
         limits.check_size("n times the length of the prompts to echo", echoed, limits.TEXT_CHARACTERS, "echo")
-    return CompletionReply(completion_job(ids, options), model, body, texts)
+    job = model.infiller.job(ids, options) if body.suffix else completion_job(ids, options)
+    return CompletionReply(job, model, body, texts)
+
+
+def _encode(prompt: str, body: Body, model: ServedModel) -> list[int]:
+    if body.suffix:
+        return model.infiller.encode(prompt, body.suffix, body.add_special_tokens)
+    return model.tokenizer.encode(prompt, body.add_special_tokens)
 
 
 def _prompts(prompt: str | list[Any]) -> list[Prompt]:
@@ -74,7 +83,8 @@ def _prompts(prompt: str | list[Any]) -> list[Prompt]:
 class _LogprobTable:
     """Lays out one answer's logprobs in columns, with each token's offset in the prompt and answer together."""
 
-    def __init__(self, tokenizer: Tokenizer, answer: Answer, prompt: str, echo: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, answer: Answer, prompt: str, echo: bool, top: int | None) -> None:
+        self._top_count = top
         self._tokenizer = tokenizer
         self._answer = answer
         self._prompt = prompt
@@ -121,7 +131,7 @@ class _LogprobTable:
             return None
         top: dict[str, float] = {}
         # A vocabulary may spell one text twice, as a word and as a byte. The likelier keeps the name.
-        for other, value in (*logprob.top, (token, logprob.value)):
+        for other, value in (*logprob.top[: self._top_count], (token, logprob.value)):
             top.setdefault(token_name(self._tokenizer, other), value)
         return top
 
@@ -133,11 +143,12 @@ class CompletionReply(ChoicesReply):
     def __init__(self, job: Job, model: ServedModel, body: Body, prompts: Sequence[str]) -> None:
         super().__init__(job, model, body.stream, body.stream_options)
         self._n, self._echo, self._scored = body.n, body.echo, body.logprobs is not None
+        self._top, self._prompt_top = body.logprobs, body.prompt_logprobs
         self._prompts = prompts
         self._tables: dict[int, _LogprobTable] = {}
 
     def choice(self, answer: Answer) -> Document:
-        return self._choice(answer, answer.text(), first=True)
+        return self._choice(answer, answer.text(), first=True) | self.prompt_logprobs(answer, self._prompt_top)
 
     def update(self, answer: Answer, deltas: Sequence[Delta]) -> Events:
         choice = self._choice(answer, "".join([delta.text for delta in deltas]), first=len(answer.tokens) <= 1)
@@ -146,7 +157,7 @@ class CompletionReply(ChoicesReply):
     def _choice(self, answer: Answer, text: str, first: bool) -> Document:
         if first and (self._echo or self._scored):
             prompt = self._prompts[answer.index // self._n]
-            self._tables[answer.index] = _LogprobTable(self.model.tokenizer, answer, prompt, self._echo)
+            self._tables[answer.index] = _LogprobTable(self.model.tokenizer, answer, prompt, self._echo, self._top)
             text = prompt + text if self._echo else text
         logprobs = self._tables[answer.index].take() if self._scored else None
         return {"index": answer.index, "text": text, "logprobs": logprobs, "finish_reason": answer.finish}

@@ -14,99 +14,22 @@ from precast.runtime.chat.prompts import Chat, GenerationOptions
 from precast.runtime.errors import RequestError
 from precast.runtime.request import Sampling
 from precast.server import limits
-from precast.server.protocols.spellings import respell, respell_schema
+from precast.server.protocols.other_servers import UNSUPPORTED, refuse, rename
+from precast.server.protocols.spellings import TOO_DEEP, check_nesting, respell, respell_schema
 from precast.server.served import ServedModel
 
 Body = TypeVar("Body", bound=Struct)
 Document = dict[str, Any]
 Count = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+Limit = Annotated[int, Meta(ge=-1, le=2**31 - 1)]
+"""A number of tokens, or -1 for no limit."""
 Choices = Annotated[int, Meta(ge=1, le=limits.CHOICES)]
 TopLogprobs = Annotated[int, Meta(ge=0, le=limits.TOP_LOGPROBS)]
-
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    # OpenAI
-    "audio": (),
-    "background": (False,),
-    "conversation": (),
-    "function_call": ("none",),
-    "functions": (),
-    "modalities": (["text"],),
-    "moderation": (),
-    "personality": (),
-    "previous_response_id": (),
-    "suffix": ("",),
-    "verbosity": ("medium",),
-    "web_search_options": (),
-    # Anthropic
-    "compaction": (),
-    "container": (),
-    "mcp_servers": (),
-    "resumption": (),
-    "thread": (),
-    # llama-server
-    "adaptive_target": (-1,),
-    "dynatemp_range": (0,),
-    "grammar_lazy": (False,),
-    "lora": (),
-    "min_keep": (0, 1),
-    "mirostat": (0,),
-    "n_cmpl": (1,),
-    "n_indent": (0,),
-    "n_predict": (-1,),
-    "n_probs": (0,),
-    "post_sampling_probs": (False,),
-    "repeat_last_n": (-1,),
-    "samplers": (),
-    "t_max_predict_ms": (0, -1),
-    "tfs_z": (1,),
-    "top_n_sigma": (0, -1),
-    # vLLM and others
-    "allowed_token_ids": (),
-    "bad_words": (),
-    "chat_template": (),
-    "documents": (),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "include_stop_str_in_output": (False,),
-    "length_penalty": (1,),
-    "logits_processors": (),
-    "min_tokens": (0,),
-    "prompt_embeds": (),
-    "prompt_logprobs": (),
-    "skip_special_tokens": (True,),
-    "stop_token_ids": (),
-    "structured_outputs": (),
-    "top_a": (0,),
-    "truncate_prompt_tokens": (),
-    "use_beam_search": (False,),
-    # precast's own, on a route that does not take them
-    "add_special_tokens": (),
-    "best_of": (1,),
-    "context_management": (),
-    "continue_final_message": (False,),
-    "echo": (False,),
-    "logprobs": (False,),
-    "max_completion_tokens": (),
-    "max_output_tokens": (),
-    "max_tokens": (),
-    "n": (1,),
-    "prompt": (),
-    "reasoning_budget": (),
-    "reasoning_effort": (),
-    "response_format": (),
-    "stop": (),
-    "stop_sequences": (),
-    "system": (),
-    "thinking": (),
-    "tools": (),
-}
-"""Fields that would change the answer, each with the values at which it would not. A route's own are exempt."""
 
 
 class JsonSchema(Struct):
     schema: Document | None = None
+    strict: bool | None = None
 
 
 class OutputFormat(JsonSchema, kw_only=True):
@@ -135,26 +58,44 @@ class GenerationFields(_SamplingFields, kw_only=True):
     stream: bool = False
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     ignore_eos: bool = False
+    min_tokens: Count = 0
+    stop_token_ids: tuple[Count, ...] = ()
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
     json_schema: Document | None = None
     regex: str | None = None
     grammar: str = ""
+    guided_choice: Annotated[tuple[str, ...], Meta(min_length=1, max_length=limits.GRAMMAR_BYTES // 8)] | None = None
     repeat_penalty: float | None = None
 
-    def options(self, model: ServedModel, output_format: OutputFormat | None, **own: Any) -> GenerationOptions:
+    def options(
+        self, model: ServedModel, output_format: OutputFormat | None, max_tokens: int | None, **own: Any
+    ) -> GenerationOptions:
         """Return what these fields ask for. `own` holds the options that each protocol names differently."""
         schema = output_format.required_schema() if output_format else None
-        if sum(value is not None for value in (schema, self.json_schema, self.regex, self.grammar or None)) > 1:
-            raise RequestError("Give only one of an output format, json_schema, regex and grammar.", "response_format")
+        if (
+            sum(
+                value is not None
+                for value in (schema, self.json_schema, self.regex, self.grammar or None, self.guided_choice)
+            )
+            > 1
+        ):
+            raise RequestError(
+                "Give only one of an output format, json_schema, regex, grammar and a choice.", "response_format"
+            )
         limits.check_size("The grammar's length", len(self.grammar), limits.WRITTEN_GRAMMAR_CHARACTERS, "grammar")
         return GenerationOptions(
             sampling=self._sampling(model.default_sampling),
             seed=None if self.seed == -1 else self.seed,
+            max_tokens=None if max_tokens == -1 else max_tokens,
+            min_tokens=self.min_tokens,
+            stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
             cache_salt=self.cache_salt,
             json_schema=respell_schema(self.json_schema if schema is None else schema),
+            strict_schema=not output_format or (output_format.json_schema or output_format).strict is not False,
             regex=self.regex,
             grammar=self.grammar,
+            one_of=self.guided_choice or (),
             **own,
         )
 
@@ -172,8 +113,8 @@ class ChatFields(GenerationFields, kw_only=True):
     """What every route that renders the chat template takes."""
 
     chat_template_kwargs: Document = msgspec.field(default_factory=dict)
-    reasoning_budget: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
-    thinking_budget_tokens: Annotated[int, Meta(ge=-1, le=2**31 - 1)] | None = None
+    reasoning_budget: Limit | None = None
+    thinking_budget_tokens: Limit | None = None
 
     def apply(self, chat: Chat) -> Chat:
         """Return a chat with these fields in it. A budget given here overrides the protocol's own."""
@@ -186,11 +127,9 @@ class ChatFields(GenerationFields, kw_only=True):
 def parse(data: bytes, shape: type[Body], unsupported: Mapping[str, tuple[Any, ...]] = UNSUPPORTED) -> Body:
     """Check a body against its route's fields. Nulls and unknown fields pass, unless they are `unsupported`."""
     document = {name: value for name, value in _decode(data).items() if value is not None}
-    for name in sorted(unsupported.keys() & document.keys() - set(shape.__struct_fields__)):
-        # An empty object is Lua's empty list, but for the one field that it turns on.
-        empty: tuple[Any, ...] = ([],) if name == "web_search_options" else ([], {})
-        if document[name] not in (*empty, *unsupported[name]):
-            raise RequestError(f"The field {name!r} is not supported on this route. Leave it out.", name)
+    if issubclass(shape, GenerationFields):
+        rename(document, shape.__struct_fields__)
+    refuse(document, shape.__struct_fields__, unsupported)
     return convert(document, shape)
 
 
@@ -212,21 +151,14 @@ def convert(value: Any, shape: type[Body], within: str = "") -> Body:
 def _decode(data: bytes) -> Document:
     brackets = data.count(b"[") + data.count(b"{")
     limits.check_size("The number of [ and { in the body", brackets, limits.BRACKETS)
-    too_deep = RequestError(f"The body is nested past the limit of {limits.NESTING} levels.")
     try:
         document = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
         raise RequestError(f"The body is not valid JSON in UTF-8: {error}") from None
     except RecursionError:
-        raise too_deep from None
+        raise RequestError(TOO_DEEP) from None
     if not isinstance(document, dict):
         raise RequestError("The body must be a JSON object.")
-    if brackets <= limits.NESTING:
-        return document
-    level: list[Any] = [document]
-    for _ in range(limits.NESTING):
-        inner = (value for outer in level for value in (outer.values() if isinstance(outer, dict) else outer))
-        level = [value for value in inner if isinstance(value, dict | list)]
-    if level:
-        raise too_deep
+    if brackets > limits.NESTING:
+        check_nesting(document)
     return document

@@ -1,21 +1,30 @@
 """What OpenAI's completions and chat completions have in common."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
 from precast.runtime.chat.answers import Answer
 from precast.runtime.chat.prompts import Job
+from precast.runtime.errors import RequestError
+from precast.server import limits
 from precast.server.errors import ApiError
-from precast.server.protocols.encoding import data_event
+from precast.server.protocols.encoding import LazyList, data_event
 from precast.server.protocols.fields import Document
-from precast.server.protocols.replies import Events, Reply, new_id
+from precast.server.protocols.replies import Events, Reply, new_id, token_name
 from precast.server.served import ServedModel
 
 
 class StreamOptions(Struct):
     include_usage: bool | None = None
+
+
+def most_logprobs(logprobs: int | None, prompt_logprobs: int | None, stream: bool) -> int | None:
+    """Return how many of the likeliest tokens to ask the engine for. It has one count for prompt and answer."""
+    if prompt_logprobs and stream:
+        raise RequestError("A stream has no prompt_logprobs. Use echo and logprobs on completions.", "prompt_logprobs")
+    return max((count for count in (logprobs, prompt_logprobs) if count is not None), default=None)
 
 
 class ChoicesReply(Reply):
@@ -27,6 +36,8 @@ class ChoicesReply(Reply):
 
     def __init__(self, job: Job, model: ServedModel, stream: bool, options: StreamOptions | None) -> None:
         super().__init__(job, model, stream)
+        scored = sum(len(each.prompt) * (1 + (each.logprobs or 0)) for each in job.requests if each.score_prompt)
+        limits.check_size("The number of prompt logprobs", scored, limits.SCORED_LOGPROBS, "logprobs")
         self._include_usage = bool(options and options.include_usage)
         self._unfinished = len(self.answers)
         self._envelope: Document = {
@@ -59,6 +70,24 @@ class ChoicesReply(Reply):
 
     def failure(self, error: ApiError) -> Events:
         return data_event(error.for_openai())
+
+    def prompt_logprobs(self, answer: Answer, count: int | None) -> Document:
+        """Return vLLM's field, if it was asked for. A token that is not among the likeliest has no rank."""
+
+        def rows() -> Iterator[Document | None]:
+            yield None
+            for token, logprob in zip(answer.request.prompt[1:], answer.prompt_logprobs or (), strict=True):
+                ranks = {other: rank for rank, (other, _) in enumerate(logprob.top, 1)}
+                yield {
+                    str(each): {
+                        "logprob": value,
+                        "rank": ranks.get(each),
+                        "decoded_token": token_name(self.model.tokenizer, each),
+                    }
+                    for each, value in ((token, logprob.value), *logprob.top[:count])
+                }
+
+        return {} if count is None else {"prompt_logprobs": LazyList(rows)}
 
     def _last(self, choices: Sequence[Document]) -> Document:
         usage = {

@@ -5,6 +5,8 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 
+import msgspec
+
 from precast.runtime.chat.answers import Answer, Delta
 from precast.runtime.chat.prompts import Job
 from precast.runtime.chat.tokenizer import Tokenizer
@@ -25,6 +27,15 @@ def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
+def call_object(arguments: str) -> msgspec.Raw | Document:
+    """Return a call's arguments as an object."""
+    try:
+        return msgspec.json.decode(arguments, type=msgspec.Raw)
+    except (msgspec.DecodeError, RecursionError):
+        # Not begun, or cut off by max_tokens, and no protocol has a place for half an object.
+        return {}
+
+
 def token_name(tokenizer: Tokenizer, token: int) -> str:
     """Name a token so that no two are alike, even those that hold part of a character."""
     data = tokenizer.token_bytes(token)
@@ -34,7 +45,7 @@ def token_name(tokenizer: Tokenizer, token: int) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-def logprob_entries(tokenizer: Tokenizer, answer: Answer, start: int) -> LazyList:
+def logprob_entries(tokenizer: Tokenizer, answer: Answer, start: int, top: int | None = None) -> LazyList:
     """Return an answer's logprobs from some token on, as chat completions and the Responses API list them."""
 
     def entry(token: int, value: float) -> Document:
@@ -42,7 +53,7 @@ def logprob_entries(tokenizer: Tokenizer, answer: Answer, start: int) -> LazyLis
 
     def rows() -> Iterator[Document]:
         for token, logprob in answer.visible_logprobs(start):
-            yield {**entry(token, logprob.value), "top_logprobs": [entry(*pair) for pair in logprob.top]}
+            yield {**entry(token, logprob.value), "top_logprobs": [entry(*pair) for pair in logprob.top[:top]]}
 
     return LazyList(rows)
 

@@ -7,29 +7,31 @@ import msgspec
 from msgspec import Meta, Struct
 
 from precast.runtime.chat.answers import Answer, Block, Delta
-from precast.runtime.chat.messages import Message, ToolCall, ToolChoice, merge_runs, read_content
+from precast.runtime.chat.messages import Message, ToolCall, merge_runs, read_content
 from precast.runtime.chat.prompts import Chat, Job
 from precast.runtime.errors import RequestError
 from precast.server.errors import ApiError
-from precast.server.protocols.chat import Function, Thinking
+from precast.server.protocols.chat import Thinking
 from precast.server.protocols.encoding import LazyList, named_event
-from precast.server.protocols.fields import ChatFields, Count, Document, OutputFormat, TopLogprobs, convert, parse
-from precast.server.protocols.replies import Events, Reply, logprob_entries, new_id
+from precast.server.protocols.fields import ChatFields, Document, Limit, OutputFormat, TopLogprobs, convert, parse
+from precast.server.protocols.replies import Events, Reply, call_object, logprob_entries, new_id
+from precast.server.protocols.responses_tools import (
+    Choice,
+    Declared,
+    InputReader,
+    echoed,
+    read_choice,
+    read_tools,
+    shown_name,
+)
 from precast.server.served import ServedModel
 
-
-class FunctionTool(Function, tag="function", tag_field="type"):
-    pass
-
-
-class AllowedChoice(Struct, tag="allowed_tools", tag_field="type"):
-    mode: Literal["auto", "required"]
-    tools: list[FunctionTool]
+_UNSHOWN = ("id", "status", "result")
+"""Of a built-in tool's item. A `result` is an image."""
 
 
 class TextOptions(Struct):
     format: OutputFormat | None = None
-    verbosity: Literal["medium"] | None = None
 
 
 class MessageItem(Struct):
@@ -40,12 +42,18 @@ class MessageItem(Struct):
 class CallItem(Struct):
     call_id: str
     name: str
-    arguments: str
+    namespace: str | None = None
+    arguments: str | Document = ""
+    input: str = ""
 
 
 class ResultItem(Struct):
     call_id: str
     output: str | list[Document]
+
+
+class ToolsItem(Struct):
+    tools: list[Document]
 
 
 class ReasoningPart(Struct):
@@ -60,10 +68,10 @@ class ReasoningItem(Struct):
 class Body(ChatFields, kw_only=True):
     input: str | Annotated[list[Document], Meta(min_length=1)]
     instructions: str | None = None
-    max_output_tokens: Count | None = None
+    max_output_tokens: Limit | None = None
     text: TextOptions | None = None
-    tools: tuple[FunctionTool, ...] = ()
-    tool_choice: Literal["none", "auto", "required"] | FunctionTool | AllowedChoice = "auto"
+    tools: tuple[Document, ...] = ()
+    tool_choice: Literal["none", "auto", "required"] | Choice = "auto"
     parallel_tool_calls: bool = True
     reasoning: Thinking | None = None
     include: tuple[str, ...] = ()
@@ -80,22 +88,33 @@ def create(data: bytes, model: ServedModel) -> Reply:
         max_tokens=body.max_output_tokens,
         logprobs=body.top_logprobs if wants_logprobs else None,
     )
-    return ResponsesReply(model.require_prompter().job(_chat(body), options), model, body)
+    tools = _tools(body)
+    return ResponsesReply(model.require_prompter().job(_chat(body, tools), options), model, body, tools)
 
 
 def input_tokens(data: bytes, model: ServedModel) -> Document:
-    prompt = model.require_prompter().encode(_chat(parse(data, Body)))
+    body = parse(data, Body)
+    prompt = model.require_prompter().encode(_chat(body, _tools(body)))
     return {"object": "response.input_tokens", "input_tokens": len(prompt)}
 
 
-def _chat(body: Body) -> Chat:
+def _tools(body: Body) -> list[Declared]:
+    loaded: list[Document] = []
+    for at, item in enumerate([] if isinstance(body.input, str) else body.input):
+        if item.get("type") in ("additional_tools", "tool_search_output"):
+            loaded += convert(item, ToolsItem, f"input[{at}]").tools
+    return read_tools(body.tools, loaded)
+
+
+def _chat(body: Body, tools: Sequence[Declared]) -> Chat:
     messages = [Message("system", read_content(body.instructions))] if body.instructions else []
     items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
     read = filter(None, (_message(item, f"input[{at}]") for at, item in enumerate(items)))
     # An assistant's reasoning, text and calls are separate items here, but one message to a template.
     messages += merge_runs(read, "assistant")
-    tools, effort = [tool.tool() for tool in body.tools], body.reasoning.effort if body.reasoning else None
-    return body.apply(Chat(messages=messages, tools=tools, tool_choice=_tool_choice(body), effort=effort))
+    choice = read_choice(body.tool_choice, tools, body.parallel_tool_calls)
+    effort = body.reasoning.effort if body.reasoning else None
+    return body.apply(Chat(messages=messages, tools=[each.tool for each in tools], tool_choice=choice, effort=effort))
 
 
 def _message(item: Document, path: str) -> Message | None:
@@ -107,41 +126,52 @@ def _message(item: Document, path: str) -> Message | None:
             reasoning = convert(item, ReasoningItem, path)
             parts = reasoning.content or reasoning.summary
             return Message("assistant", reasoning="\n".join(part.text for part in parts)) if parts else None
-        case "function_call":
+        case "function_call" | "custom_tool_call" as kind:
             call = convert(item, CallItem, path)
-            return Message("assistant", tool_calls=(ToolCall.of(call.call_id, call.name, call.arguments),))
-        case "function_call_output":
+            arguments = call.arguments if kind == "function_call" else {"input": call.input}
+            made = ToolCall.of(call.call_id, shown_name(call.namespace, call.name), arguments)
+            return Message("assistant", tool_calls=(made,))
+        case "function_call_output" | "custom_tool_call_output":
             result = convert(item, ResultItem, path)
             return Message("tool", read_content(result.output), tool_call_id=result.call_id)
+        case "tool_search_call" if item.get("execution") == "client":
+            return _message(item | {"type": "function_call", "name": "tool_search"}, path)
+        case "tool_search_output" if item.get("execution") == "client":
+            names = ", ".join(each.tool.name for each in read_tools(convert(item, ToolsItem, path).tools, ()))
+            found = f"These tools can now be called: {names}." if names else "No tool was found."
+            return _message(item | {"type": "function_call_output", "output": found}, path)
+        case "additional_tools":
+            return None
+        case str(kind) if kind.endswith(("_call", "_output")) or kind.startswith("mcp_"):
+            # A built-in tool's work, from a conversation that began elsewhere.
+            record = {name: value for name, value in item.items() if name not in _UNSHOWN and value is not None}
+            role = "user" if kind.endswith(("_output", "_response")) else "assistant"
+            return Message(role, read_content(msgspec.json.encode(record).decode()))
         case other:
             raise RequestError(
                 f"Input items of type {other!r:.60} are not supported. Nothing is stored here: "
-                "send messages, reasoning, function calls and their outputs in full.",
+                "send messages, reasoning, calls and their outputs in full.",
                 path,
             )
 
 
-def _tool_choice(body: Body) -> ToolChoice:
-    match body.tool_choice:
-        case FunctionTool(name=name):
-            return ToolChoice(mode="required", allowed=(name,), parallel=False)
-        case AllowedChoice(mode=mode, tools=tools):
-            return ToolChoice(mode=mode, allowed=tuple(tool.name for tool in tools), parallel=body.parallel_tool_calls)
-        case other:
-            return ToolChoice(mode=other, parallel=body.parallel_tool_calls)
-
-
-_ECHOED = ("instructions", "max_output_tokens", "parallel_tool_calls", "tool_choice", "tools")
+_ECHOED = ("instructions", "max_output_tokens", "parallel_tool_calls")
 _ID_PREFIXES = {"reasoning": "rs_", "text": "msg_", "call": "fc_"}
 _EVENT_NAMES = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 
 
 class ResponsesReply(Reply):
-    def __init__(self, job: Job, model: ServedModel, body: Body) -> None:
+    def __init__(self, job: Job, model: ServedModel, body: Body, tools: Sequence[Declared]) -> None:
         super().__init__(job, model, body.stream)
-        echoed = {name: getattr(body, name) for name in _ECHOED} | {"metadata": body.metadata or {}}
+        given = {name: getattr(body, name) for name in _ECHOED} | {
+            "tool_choice": echoed(msgspec.to_builtins(body.tool_choice)),
+            "tools": list(map(echoed, body.tools)),
+            "metadata": body.metadata or {},
+        }
         # Encoded once, and away from the event loop: a stream repeats them three times, and they may be most of a body.
-        self._echoed = {name: msgspec.Raw(msgspec.json.encode(value)) for name, value in echoed.items()}
+        self._echoed = {name: msgspec.Raw(msgspec.json.encode(value)) for name, value in given.items()}
+        self._tools = {each.tool.name: each for each in tools}
+        self._input = InputReader()
         self._answer = self.answers[0]
         self._id = new_id("resp_")
         self._sequence_number = -1
@@ -174,7 +204,11 @@ class ResponsesReply(Reply):
             if opens:
                 yield from self._done(answer.blocks[block.index - 1]) if block.index else ()
                 yield from self._added(block)
-            if text:
+                self._input = InputReader()
+            if self._tool_kind(block) == "custom":
+                if added := self._input.push(text):
+                    yield from self._block_event("custom_tool_call_input.delta", block, delta=added)
+            elif text and self._tool_kind(block) != "tool_search":
                 extra = {"logprobs": self._new_logprobs()} if block.kind == "text" else {}
                 yield from self._block_event(f"{_EVENT_NAMES[block.kind]}.delta", block, delta=text, **extra)
 
@@ -212,14 +246,23 @@ class ResponsesReply(Reply):
             **fields,
         }
 
+    def _tool_kind(self, block: Block) -> str | None:
+        return self._tools[block.name].kind if block.kind == "call" else None
+
     def _item(self, block: Block, started: bool = False) -> Document:
         cut_off = self._answer.finish == "length" and block is self._answer.blocks[-1]
         status = "in_progress" if started else "incomplete" if cut_off else "completed"
         item = {"id": _ID_PREFIXES[block.kind] + block.id, "status": status}
         if block.kind == "call":
             arguments = "" if started else block.text
-            call_id = f"call_{block.id}"
-            return {"type": "function_call", **item, "call_id": call_id, "name": block.name, "arguments": arguments}
+            tool = self._tools[block.name]
+            item["call_id"] = f"call_{block.id}"
+            if tool.kind == "tool_search":
+                return {"type": "tool_search_call", **item, "execution": "client", "arguments": call_object(arguments)}
+            item |= {"name": tool.name, **({"namespace": tool.namespace} if tool.namespace else {})}
+            if tool.kind == "custom":
+                return {"type": "custom_tool_call", **item, "input": InputReader().push(arguments)}
+            return {"type": "function_call", **item, "arguments": arguments}
         content = [] if started else [self._part(block)]
         if block.kind == "reasoning":
             return {"type": "reasoning", **item, "summary": [], "content": content}
@@ -245,9 +288,11 @@ class ResponsesReply(Reply):
 
     def _done(self, block: Block) -> Events:
         item, name = self._item(block), f"{_EVENT_NAMES[block.kind]}.done"
-        if block.kind == "call":
-            yield from self._block_event(name, block, name=block.name, arguments=block.text)
-        else:
+        if self._tool_kind(block) == "custom":
+            yield from self._block_event("custom_tool_call_input.done", block, input=item["input"])
+        elif self._tool_kind(block) == "function":
+            yield from self._block_event(name, block, name=item["name"], arguments=block.text)
+        elif block.kind != "call":
             part = item["content"][0]
             yield from self._block_event(name, block, **{key: part[key] for key in ("text", "logprobs") if key in part})
             yield from self._block_event("content_part.done", block, part=part)

@@ -9,6 +9,11 @@ from typing import Any
 
 from msgspec import inspect
 
+from precast.runtime.errors import RequestError
+from precast.server import limits
+
+TOO_DEEP = f"The body is nested past the limit of {limits.NESTING} levels."
+
 _SCHEMA_MAPS = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas"}
 _SCHEMA_LISTS = {"allOf", "anyOf", "oneOf", "prefixItems"}
 _SCHEMAS = {
@@ -31,6 +36,16 @@ _NEVER_NULL = {
 }
 
 _type_info = functools.cache(inspect.type_info)
+
+
+def check_nesting(document: dict[str, Any]) -> None:
+    """Refuse a document that is too deep to be walked by recursion."""
+    level: list[Any] = [document]
+    for _ in range(limits.NESTING):
+        inner = (value for outer in level for value in (outer.values() if isinstance(outer, dict) else outer))
+        level = [value for value in inner if isinstance(value, dict | list)]
+    if level:
+        raise RequestError(TOO_DEEP)
 
 
 def respell(value: Any, shape: type) -> Any:

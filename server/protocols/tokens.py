@@ -1,4 +1,4 @@
-"""POST /tokenize and POST /detokenize, which take llama-server's fields or vLLM's."""
+"""POST /tokenize and POST /detokenize, which take llama-server's fields or vLLM's, and GET /tokenizer_info."""
 
 from array import array
 from collections.abc import Sequence
@@ -8,17 +8,21 @@ from msgspec import Struct
 from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.errors import ContextLengthError, RequestError
 from precast.server import limits
+from precast.server.protocols import chat
 from precast.server.protocols.encoding import LazyList
 from precast.server.protocols.fields import Count, Document, parse
+from precast.server.protocols.replies import token_name
 from precast.server.served import ServedModel
 
 
 class TokenizeBody(Struct):
     content: str | None = None
     prompt: str | None = None
+    messages: list[Document] | None = None
     add_special: bool = False
     add_special_tokens: bool | None = None
     with_pieces: bool = False
+    return_token_strs: bool = False
 
 
 class DetokenizeBody(Struct):
@@ -26,15 +30,16 @@ class DetokenizeBody(Struct):
 
 
 def tokenize(data: bytes, model: ServedModel) -> Document:
-    body, tokenizer = parse(data, TokenizeBody, {"parse_special": (True,), "messages": ()}), model.tokenizer
-    if body.content is not None:
-        text, add_special_tokens = body.content, body.add_special or bool(body.add_special_tokens)
-    elif body.prompt is not None:
-        text, add_special_tokens = body.prompt, body.add_special_tokens is not False
-    else:
-        raise RequestError('Give the text as "content".', "content")
+    body, tokenizer = parse(data, TokenizeBody, {"parse_special": (True,)}), model.tokenizer
     try:
-        ids = tokenizer.encode(text, add_special_tokens)
+        if body.content is not None:
+            ids = tokenizer.encode(body.content, body.add_special or bool(body.add_special_tokens))
+        elif body.prompt is not None:
+            ids = tokenizer.encode(body.prompt, body.add_special_tokens is not False)
+        elif body.messages is not None:
+            ids = chat.encode(data, model)
+        else:
+            raise RequestError('Give a text as "content" or "prompt", or a chat as "messages".', "content")
     except ContextLengthError:
         # The context is no limit here, but `limits.check_text` speaks of a prompt.
         raise RequestError(
@@ -44,10 +49,19 @@ def tokenize(data: bytes, model: ServedModel) -> Document:
     limits.check_size("The number of tokens in the text", len(ids), limits.TEXT_TOKENS, "content")
     # A ninth of a list's size, for as long as the client takes to read them.
     packed = array("I", ids)
-    if not body.with_pieces:
-        return {"tokens": LazyList(lambda: packed), "count": len(ids)}
-    pieces = {token: {"id": token, "piece": _piece(tokenizer.token_bytes(token))} for token in set(ids)}
-    return {"tokens": LazyList(lambda: map(pieces.__getitem__, packed)), "count": len(ids)}
+    result = {"tokens": LazyList(lambda: packed), "count": len(ids), "max_model_len": model.context}
+    if body.with_pieces:
+        pieces = {token: {"id": token, "piece": _piece(tokenizer.token_bytes(token))} for token in set(ids)}
+        result["tokens"] = LazyList(lambda: map(pieces.__getitem__, packed))
+    if body.return_token_strs:
+        result["token_strs"] = LazyList(lambda: (token_name(tokenizer, token) for token in packed))
+    return result
+
+
+def tokenizer_info(model: ServedModel) -> Document:
+    """Describe the tokenizer as vLLM does, with the fields of a tokenizer_config.json."""
+    named = dict.fromkeys(("bos_token", "eos_token", "pad_token")) | dict(model.special_tokens)
+    return {**named, "chat_template": model.chat_template, "model_max_length": model.context}
 
 
 def detokenize(data: bytes, model: ServedModel) -> Document:

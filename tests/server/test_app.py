@@ -7,7 +7,7 @@ import pytest
 
 from precast.server import app
 from precast.server.protocols import anthropic as messages
-from precast.server.protocols import chat, completions, fields, responses, tokens
+from precast.server.protocols import chat, completions, infill, other_servers, responses, tokens
 from support.serving import HELLO, wait_until
 
 
@@ -70,6 +70,18 @@ def test_metrics_count_requests_and_their_speed(scripted):
 def test_manual_lists_every_route_and_field():
     manual = (Path(__file__).parents[2] / "docs" / "server.md").read_text()
     words = {word for span in re.findall(r"`([^`\n]+)`", manual) for word in span.split()}
-    shapes = [messages.Body, chat.Body, completions.Body, responses.Body, tokens.TokenizeBody, tokens.DetokenizeBody]
-    names = {*app._POST_ROUTES, *fields.UNSUPPORTED, *(name for shape in shapes for name in shape.__struct_fields__)}
+    shapes = [
+        messages.Body,
+        chat.Body,
+        completions.Body,
+        responses.Body,
+        infill.Body,
+        tokens.TokenizeBody,
+        tokens.DetokenizeBody,
+    ]
+    names = {
+        *app._POST_ROUTES,
+        *other_servers.UNSUPPORTED,
+        *(name for shape in shapes for name in shape.__struct_fields__),
+    }
     assert names - words == set()

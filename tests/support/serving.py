@@ -116,8 +116,8 @@ class ScriptedModel:
     context = 4096
     stalled = False
 
-    def __init__(self):
-        self.tokenizer = byte_level(plain=["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    def __init__(self, tokenizer=None):
+        self.tokenizer = tokenizer or byte_level(plain=["<think>", "</think>", "<tool_call>", "</tool_call>"])
         self._guides = guides_for(self.tokenizer)
         self.reset()
 
@@ -171,9 +171,9 @@ class ScriptedModel:
 
 
 @contextlib.contextmanager
-def serve_scripted(template=templates.QWEN, max_queue=64, **access):
+def serve_scripted(template=templates.QWEN, max_queue=64, tokenizer=None, **access):
     """Yield clients of the application, run on a thread, with its `model`."""
-    scripted = ScriptedModel()
+    scripted = ScriptedModel(tokenizer)
     model = ServedModel(
         name="org/scripted",
         tokenizer=scripted.tokenizer,

@@ -103,7 +103,7 @@ def test_failure_within_a_stream_is_raised_by_the_client(scripted):
         ({"messages": []}, "at least one"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "image"),
         ({"messages": [{"role": "user", "content": "1" * 5000}]}, "4096"),
-        ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search"),
+        ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "input_schema"),
         ({"mcp_servers": [{"name": "a"}]}, "mcp_servers"),
         ({"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}}, "context_management"),
         ({"temperature": -1}, "temperature"),

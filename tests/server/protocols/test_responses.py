@@ -75,8 +75,9 @@ def test_failure_within_a_stream_is_raised_by_the_client(scripted):
         ({"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
         ({"input": [{"type": "function_call", "name": "a"}]}, r"input\[0\]"),
-        ({"tools": [{"type": "web_search"}]}, "web_search"),
-        ({"text": {"verbosity": "low"}}, "verbosity"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "web_search"),
+        ({"tools": [{"type": "fuction", "name": "a"}]}, "fuction"),
+        ({"tools": [{"type": "namespace", "name": "a", "tools": [{}]}]}, r"tools\[0\].tools\[0\]"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(scripted, options, named):
