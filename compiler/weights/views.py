@@ -60,8 +60,9 @@ def _vector(weight: Weight, checkpoint: Tensors, source: str, first: int = 0, to
         values = values[:, first :: weight.stride if total else 1][:, :size].ravel()[rows]
         return values.astype(np.float32) + np.float32(weight.offset) if weight.offset else values
 
-    shape = (size // weight.taps, weight.taps) if weight.taps else (runs, total or size)
-    return View(source, _require(checkpoint, source, shape[not (weight.taps or weight.runs) :], any_ones=True), read)
+    stored = total or size
+    shape = (size // weight.taps, weight.taps) if weight.taps else (runs, stored) if weight.runs else (stored,)
+    return View(source, _require(checkpoint, source, shape, any_ones=True), read)
 
 
 def _cut(weight: Weight, checkpoint: Tensors, number: int, source: str, first: int, total: int) -> View:

@@ -66,16 +66,16 @@ class Gemma2(Llama):
 class Gemma2GGUF(GGUFForm):
     model_type = "gemma2"
     period, layers_of_27b = 2, 46
+    caps: tuple[str, ...] = ("attn_logit_softcapping", "final_logit_softcapping")
 
     def config(self) -> Config:
-        caps = ("attn_logit_softcapping", "final_logit_softcapping")
         # The file does not say. Only the 27B model, known by its layers, does not scale by its head size.
         scalar = self.width // self.heads if self.layers == self.layers_of_27b else self.head_size
         return super().config() | {
             "hidden_activation": "gelu_pytorch_tanh",
             **self.windows(self.period),
             "query_pre_attn_scalar": scalar,
-            **{name: self.keys.number(name, 0.0, zero=True) or None for name in caps},
+            **{name: self.keys.number(name, 0.0, zero=True) or None for name in self.caps},
         }
 
 

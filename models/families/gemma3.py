@@ -53,6 +53,7 @@ class Gemma3BesideVision(Gemma3):
 class Gemma3GGUF(Gemma2GGUF):
     model_type = "gemma3_text"
     period, layers_of_27b = 6, 62
+    caps = ("final_logit_softcapping",)
 
     def rope(self, default_base: float = 1e6) -> Config:
         local = {"rope_type": "default", "rope_theta": self.keys.number("rope.freq_base_swa", 10000.0)}
