@@ -50,7 +50,8 @@ SLOTS = {"lookup": 4, "model": 2, None: 12}
 TEXTS = (tokens_from(1, 70), tokens_from(1, 32) + tokens_from(2, 38), tokens_from(3, 7) * 10)
 SAMPLINGS = (
     Sampling(temperature=0),
-    Sampling(temperature=0, logit_bias={5: 100}),
+    # Whatever the model, a run of one token and then a mix of two, so that some drafts are right and some wrong.
+    Sampling(temperature=0, logit_bias={5: 100, 6: 86}, frequency_penalty=2.0),
     Sampling(temperature=0.3),
     Sampling(temperature=0.9, top_k=20, top_p=0.9, repetition_penalty=1.2, frequency_penalty=0.3),
     Sampling(min_p=0.01, typical_p=0.9, dry_multiplier=0.8, xtc_probability=0.5, xtc_threshold=0.02),

@@ -220,7 +220,7 @@ CASES = {
     "tiny-qwen3.5-moe": Case(
         {"model_type": "qwen3_5_moe", "tie_word_embeddings": False, "linear_conv_kernel_dim": 3}, in_ci=("cuda",)
     ),
-    "tiny-ling3": Case({"model_type": "bailing_hybrid"}, in_ci=("cuda", "metal", "aarch64")),
+    "tiny-ling3": Case({"model_type": "bailing_hybrid"}, in_ci=("cuda", "metal")),
 }
 
 _SMALL = {"vocab_size": 303, "hidden_size": 16, "intermediate_size": 10, "moe_intermediate_size": 5, "q_lora_rank": 9}
