@@ -25,6 +25,14 @@ JSON = st.recursive(
 )
 
 
+@pytest.fixture(scope="module", autouse=True)
+def no_rebuilds():
+    """Each change of a version would otherwise cost a compile."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("precast.runtime.bundle.bundle.has_compiler", lambda: False)
+        yield
+
+
 @pytest.fixture(scope="module")
 def original(tiny_bundle):
     return tiny_bundle(), score(tiny_bundle(), PROMPT)
