@@ -25,7 +25,7 @@ from support.families.llama import LONG_PHI3
 from support.reference import PROSE, RECORDINGS, TINY_CHECKPOINTS, TINY_FAMILIES
 
 SMOL_RECORDING = "smollm2-135m-instruct"
-VISION = re.compile("vision_tower|multi_modal_projector")
+VISION = re.compile("vision_tower|multi_modal_projector|model.visual")
 TINY = TINY_CHECKPOINTS | TINY_FAMILIES | {"tiny-phi3-long": LONG_PHI3}
 
 
@@ -33,7 +33,8 @@ def record(name: str, source: str, length: int, adapter: Path | None = None) -> 
     # Not AutoTokenizer, which would put a family's own pre-tokenizer in place of the checkpoint's.
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(source)
     tokens = tokenizer.encode(PROSE.read_text(encoding="utf-8"), add_special_tokens=False)[:length]
-    model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+    kind = transformers.AutoModelForImageTextToText if "-vl" in name else transformers.AutoModelForCausalLM
+    model, loading = kind.from_pretrained(
         source,
         dtype=torch.float32,
         attn_implementation="eager",

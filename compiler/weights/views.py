@@ -70,7 +70,9 @@ def _cut(weight: Weight, checkpoint: Tensors, number: int, source: str, first: i
     count, shape = weight.shape[0] if len(weight.shape) == 3 else 1, weight.shape[-2:]
     height, columns = shape[::-1] if weight.transposed else shape
     stacked = source in checkpoint.tensors and len(checkpoint.tensors[source].shape) == 3
-    by_column = stacked and weight.stored_by_column and checkpoint.tensors[source].format is None
+    # Qwen3-VL's stacks are saved either way, and transformers too tells them apart by their shape.
+    only_fits_turned = stacked and columns != total and checkpoint.tensors[source].shape == (count, columns, total)
+    by_column = stacked and (weight.stored_by_column or only_fits_turned) and checkpoint.tensors[source].format is None
     whole = (count, columns, total) if by_column else (count, total, columns) if stacked else (count * total, columns)
     stored = _require(checkpoint, source, whole)
 
