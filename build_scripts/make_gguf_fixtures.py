@@ -90,10 +90,11 @@ def convert(folder: Path, architecture: str, output: Path) -> None:
         converter.set_vocab = converter._set_vocab_gpt2
     if hasattr(converter, "opt_num_mtp_layers"):
         converter.no_mtp = "mtp_num_hidden_layers" not in json.loads((folder / "config.json").read_text())
-    # transformers would rename and override Ling's fields, and add some that make a dense Nemotron-H pass for sparse.
+    # transformers would rename Qwen4's layer types, rename and override Ling's fields, and add some that make a dense
+    # Nemotron-H pass for sparse.
     config = json.loads((folder / "config.json").read_text())
     dense_nemotron = config["model_type"] == "nemotron_h" and "num_experts_per_tok" not in config
-    published = config if dense_nemotron or architecture.startswith("Bailing") else None
+    published = config if dense_nemotron or architecture.startswith(("Bailing", "Qwen4")) else None
     converter(folder, gguf.LlamaFileType.MOSTLY_BF16, output, eager=True, hparams=published).write()
 
 

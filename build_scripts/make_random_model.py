@@ -2,7 +2,7 @@
 
     python build_scripts/make_random_model.py SHAPE FOLDER
 
-Both precast and llama.cpp's convert_hf_to_gguf.py read the folder. The converter needs --no-mtp for Qwen3.5.
+Both precast and llama.cpp's convert_hf_to_gguf.py read the folder. The converter needs --no-mtp for Qwen3.5 and Qwen4.
 """
 
 import argparse
@@ -99,6 +99,30 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 512,
         "shared_expert_intermediate_size": 512,
+    },
+    "qwen4-1b": _QWEN
+    | {
+        "model_type": "qwen4_exp_text",
+        "num_hidden_layers": 12,
+        "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 3,
+        "hidden_size": 1024,
+        "intermediate_size": None,
+        "linear_num_value_heads": 32,
+        "num_experts": 32,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+        "hc_lowrank": 320,
+        "indexer_n_heads": 4,
+        "indexer_head_dim": 256,
+        "indexer_budget": 2048,
+        "ple_layer_ids": [2],
+        "ple_embed_dim": 1024,
+        "heads_per_ngram": 8,
+        "ngram_vocab_size_base": 100_000,
+        "make_ngram_vocab_size_divisible_by": 128,
+        # A float makes transformers reject the config, so the converter reads the layer types as they are.
+        "seed": 1234.0,
     },
     "ling3-1b": _LATENT
     | {
@@ -238,18 +262,20 @@ class Deferred:
         return Draw(np.broadcast_shapes(shape), (low + high) / 2, high - low, bell=False)
 
 
-def write_weights(path: Path, tensors: dict[str, Draw]) -> None:
+def write_weights(path: Path, tensors: dict[str, Any]) -> None:
+    """A tensor is a `Draw`, or an array of int64."""
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, tensor in tensors.items():
-        start, end = end, end + 2 * math.prod(tensor.shape)
-        entries[name] = {"dtype": "BF16", "shape": tensor.shape, "data_offsets": [start, end]}
+        dtype, size = ("BF16", 2) if isinstance(tensor, Draw) else ("I64", 8)
+        start, end = end, end + size * math.prod(tensor.shape)
+        entries[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": [start, end]}
     header, random = json.dumps(entries).encode(), np.random.default_rng(0)
     header += b" " * (-len(header) % 8)
     with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         for tensor in tensors.values():
-            file.writelines(tensor.pieces(random))
+            file.writelines(tensor.pieces(random) if isinstance(tensor, Draw) else [tensor.tobytes()])
 
 
 def write_tokenizer(folder: Path, family: str) -> None:

@@ -128,13 +128,14 @@ def _with_sizes(
     }
     sizes = []
     for quant in get_args(Quantization):
-        total = sum(
-            math.prod(weight.shape[:-2]) * packed_size(weight.shape[-2:], choose_format(weight, tensor, quant))
+        packed = {
+            weight: math.prod(weight.shape[:-2]) * packed_size(weight.shape[-2:], choose_format(weight, tensor, quant))
             for weight, tensor in weights.items()
-        )
+        }
+        total, resident = sum(packed.values()), sum(size for weight, size in packed.items() if weight.role != "table")
         disk = total + LIBRARY_BYTES + TOKENIZER_BYTES_A_TOKEN * model.config.vocab_size
         sizes.append(
-            Size(quant, total, disk, {tokens: total + WORKING_BYTES + cache for tokens, cache in caches.items()})
+            Size(quant, total, disk, {tokens: resident + WORKING_BYTES + cache for tokens, cache in caches.items()})
         )
     return msgspec.structs.replace(
         found,

@@ -107,7 +107,7 @@ def measure(
         figures=figures,
         against=other.url if other else None,
         peak_memory_bytes=child.peak_memory,
-        weight_bytes=sum(tensor.size for tensor in manifest.tensors),
+        weight_bytes=manifest.resident_bytes,
         cache_bytes=_cache_bytes(manifest, settings.kv_cache_tokens, states),
         bandwidth_bytes_per_second=bandwidth,
         bandwidth_share=bandwidth and figures["decode"].ours.median * _bytes_read_per_token(manifest) / bandwidth,

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Generic, cast
 
 from precast.compiler.formats import GROUP, LINE, Packing, round_up
-from precast.compiler.kernels.builder import Address, BaseBuilder, Expr, quotient, size
-from precast.models.ops import Experts, Linear, PageShape, StateArray
+from precast.compiler.kernels.builder import Address, BaseBuilder, Expr, quotient, remainder, size, smaller
+from precast.models.ops import Budget, Experts, Linear, PageShape, StateArray
 
 PAGE_TOKENS = 16
 KEYS, VALUES = 0, 1
@@ -80,6 +80,11 @@ class BaseSlab(Generic[Address]):
     def scale(self, side: int, slot: Expr, dimension: Expr) -> Address:
         layout, group = self.layout, side * self.layout.scale_groups + quotient(dimension, GROUP)
         return cast(Address, self.start + (layout.sides * layout.half_bytes + 4 * (group * PAGE_TOKENS + slot)))
+
+
+def place_among_picks(position: Expr, budget: Budget) -> Expr:
+    """Where the positions end that a token attends to under a budget, if they are numbered with no gaps."""
+    return smaller(position, budget.blocks * budget.block_size - 1 + remainder(position + 1, budget.block_size))
 
 
 def state_bytes(count: int, *extents: int) -> int:

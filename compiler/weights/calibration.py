@@ -19,10 +19,11 @@ from precast.compiler.codegen.jit import load_traced
 from precast.compiler.graph.passes.graph import Graph, graph_pass, graphs
 from precast.compiler.graph.tracing import cache_groups, limits, trace_block, trace_embedding
 from precast.compiler.weights.quantization.encode import Bytes, Floats
-from precast.compiler.weights.tensors import encode_tensor, plan_tensor
+from precast.compiler.weights.tensors import encode_rows, encode_tensor, plan_tensor
 from precast.models.layers.caches import Group
 from precast.models.layers.decoder import Decoder
-from precast.models.ops import Weight
+from precast.models.ops import Embed, Weight
+from precast.models.ops import Tensor as Value
 from precast.runtime.bundle.manifest import Tensor
 from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.errors import CompileError
@@ -57,8 +58,15 @@ def calibration_tokens(tokenizer_json: str, file: Path | None) -> list[int]:
     return tokens
 
 
+def _looked_up(graph: Graph) -> dict[Weight, Value]:
+    """The ids that are looked up in each weight that is a `table`."""
+    found = {graph.weight(node.inputs[1]): node.inputs[0] for node in graph.calls(Embed)}
+    return {weight: ids for weight, ids in found.items() if weight.role == "table"}
+
+
 def return_matrix_inputs(graph: Graph) -> None:
     graph.results += [value for values in graph.matrix_readers() for value in values]
+    graph.results += _looked_up(graph).values()
 
 
 class _Squares:
@@ -100,16 +108,28 @@ class _Runner:
         structure = graph.structure(), *((tensor.shape, tensor.format) for tensor in tensors)
         if structure not in self._compiled:
             self._compiled[structure] = load_traced(graph_pass(return_matrix_inputs)(module), tensors).function(name)
-        weights = list(map(self.pack, graph.weights(), tensors))
-        return lambda *arguments: self._compiled[structure](*arguments, weights)
+        weights, tables = list(map(self.pack, graph.weights(), tensors)), list(_looked_up(graph))
+
+        def run(*arguments: Any) -> Any:
+            if tables:
+                # A first run tells which rows to pack. It leaves nothing behind that the second reads.
+                returned = list(self._compiled[structure](*arguments, weights))
+                for table, ids in zip(tables, returned[-len(tables) :], strict=True):
+                    at = graph.weights().index(table)
+                    encode_rows(table, self.checkpoint, tensors[at], np.from_dlpack(ids), weights[at])
+            return self._compiled[structure](*arguments, weights)
+
+        return run
 
     def pack(self, weight: Weight, tensor: Tensor) -> Bytes:
         """Fill one array in place: a layer's experts can be gigabytes. So can a table, of which little is read."""
-        packed, filled = np.empty(tensor.size, np.uint8), 0
-        if weight.role == "vocabulary":
+        if weight.role in ("vocabulary", "table"):
             with tempfile.TemporaryFile() as file:
                 packed = np.asarray(np.memmap(file, np.uint8, "w+", shape=tensor.size))
-        for piece in encode_tensor(weight, self.checkpoint, tensor):
+        else:
+            packed = np.empty(tensor.size, np.uint8)
+        filled = 0
+        for piece in () if weight.role == "table" else encode_tensor(weight, self.checkpoint, tensor):
             packed[filled : filled + piece.size] = piece
             filled += piece.size
         return packed

@@ -6,10 +6,11 @@ from typing import Any
 
 from precast.compiler.checkpoints.base import HEAD, Tensors, plain_name, same_values
 from precast.compiler.checkpoints.gguf.names import list_names
-from precast.compiler.weights.views import find_views
+from precast.compiler.weights.views import find_views, stored_name
 from precast.models.families import survey
 from precast.models.layers.decoder import Decoder
-from precast.models.ops import Weight
+from precast.models.ops import Constant, Weight
+from precast.runtime.errors import CompileError
 
 
 def has_head_of_its_own(model: Decoder, checkpoint: Tensors) -> bool:
@@ -20,9 +21,23 @@ def has_head_of_its_own(model: Decoder, checkpoint: Tensors) -> bool:
     return not same_values(checkpoint, head, find_views(model.embedding, checkpoint)[0].source)
 
 
+def _require_equal(constant: Constant, checkpoint: Tensors) -> str:
+    """Return the name under which a checkpoint may hold a constant."""
+    name = stored_name(constant.name, checkpoint.tensors)
+    stored, values = checkpoint.tensors.get(name), list(constant.values)
+    if stored and (stored.shape != (len(values),) or checkpoint.read(name).tolist() != values):
+        raise CompileError(
+            f"In {checkpoint.name}, {name} differs from what the config gives for it, {values}. "
+            "Check that config.json belongs to these weights."
+        )
+    return name
+
+
 def describe_leftovers(config: dict[str, Any], checkpoint: Tensors) -> Iterator[str]:
     surveyed = survey(config)
-    used = {view.source for weight in surveyed.model.parts(Weight) for view in find_views(weight, checkpoint)}
+    views = (view for weight in surveyed.model.parts(Weight) for view in find_views(weight, checkpoint))
+    used = {name for view in views for name in (view.source, *view.later_shards)}
+    used.update(_require_equal(constant, checkpoint) for constant in surveyed.model.parts(Constant))
     left = [name for name in checkpoint.tensors if name not in used and plain_name(name) != HEAD]
     if any(map(surveyed.is_tower, left)):
         yield "The parts for pictures or sound are left out, so the bundle reads only text."

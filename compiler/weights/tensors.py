@@ -1,6 +1,6 @@
 """One weight of a model: choosing its format, and encoding it a few rows at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -38,7 +38,8 @@ def plan_tensor(weight: Weight, checkpoint: Tensors, quant: Quantization, reorde
             "and a layer's experts must share one. Use --quant q8."
         )
     (format,) = formats
-    return Tensor(weight.name, weight.shape, format, len(views) * packed_size(weight.shape[-2:], format))
+    size = len(views) * packed_size(weight.shape[-2:], format)
+    return Tensor(weight.name, weight.shape, format, size, on_disk=weight.role == "table")
 
 
 def choose_format(weight: Weight, stored: StoredTensor, quant: Quantization, reorders: bool = False) -> TensorFormat:
@@ -63,7 +64,17 @@ def encode_tensor(
         yield from _encode(view, tensor, columns, checkpoint.name, reorders)
 
 
-def _encode(view: View, tensor: Tensor, importance: Floats | None, origin: str, reorders: bool) -> Iterator[Bytes]:
+def encode_rows(weight: Weight, checkpoint: Tensors, tensor: Tensor, rows: NDArray[Any], packed: Bytes) -> None:
+    """Fill in only the tiles of a packed matrix that hold some rows."""
+    (view,), runs = find_views(weight, checkpoint), np.unique(rows // ROW_MULTIPLE).tolist()
+    parts = (slice(run * ROW_MULTIPLE, min((run + 1) * ROW_MULTIPLE, tensor.shape[0])) for run in runs)
+    for run, piece in zip(runs, _encode(view, tensor, None, checkpoint.name, False, parts), strict=True):
+        packed[run * piece.size : (run + 1) * piece.size] = piece
+
+
+def _encode(
+    view: View, tensor: Tensor, importance: Floats | None, origin: str, reorders: bool, parts: Iterable[slice] = ()
+) -> Iterator[Bytes]:
     damaged = CompileError(f"In {origin}, {view.source} holds NaN or infinity. Get an undamaged copy.")
     read_codes = view.stored.read_codes if view.stored.keeps_codes(tensor.format, reorders) else None
 
@@ -88,6 +99,5 @@ def _encode(view: View, tensor: Tensor, importance: Floats | None, origin: str, 
         return
     rows, columns = tensor.shape[-2:]
     piece = round_up(max(PIECE_VALUES // columns, 1), ROW_MULTIPLE)
-    for first in range(0, rows, piece):
-        part = slice(first, min(first + piece, rows))
+    for part in parts or (slice(first, min(first + piece, rows)) for first in range(0, rows, piece)):
         yield repack(read_codes(part)) if read_codes else encode_matrix(read(part), tensor.format, importance)

@@ -1,5 +1,6 @@
 """A checkpoint's tensors as a model's weights: stacked matrices cut apart, experts gathered, offsets added."""
 
+import bisect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -22,6 +23,8 @@ class View:
     source: str
     stored: StoredTensor
     read: Callable[[slice], NDArray[Any]]
+    later_shards: tuple[str, ...] = ()
+    """The tensors that hold its other rows."""
 
 
 def find_views(weight: Weight, checkpoint: Tensors) -> list[View]:
@@ -29,7 +32,7 @@ def find_views(weight: Weight, checkpoint: Tensors) -> list[View]:
     return [_view(weight, checkpoint, number) for number in range(weight.shape[0] if len(weight.shape) == 3 else 1)]
 
 
-def _stored_name(name: str, tensors: Mapping[str, object]) -> str:
+def stored_name(name: str, tensors: Mapping[str, object]) -> str:
     """Find a text model's tensor, which transformers moves to one of two places beside a vision tower."""
     places = (name, f"language_model.{name}", name.replace("model.", "model.language_model.", 1))
     return next((place for place in places if place in tensors), name)
@@ -37,17 +40,42 @@ def _stored_name(name: str, tensors: Mapping[str, object]) -> str:
 
 def _view(weight: Weight, checkpoint: Tensors, number: int) -> View:
     name = weight.name.replace("*", str(number)) if len(weight.shape) == 3 else weight.name
-    source = _stored_name(name, checkpoint.tensors)
+    source = stored_name(name, checkpoint.tensors)
     if source not in checkpoint.tensors and weight.part_of:
-        whole = _stored_name(weight.part_of[0], checkpoint.tensors)
+        whole = stored_name(weight.part_of[0], checkpoint.tensors)
         if len(weight.shape) == 1 and whole in checkpoint.tensors:
             return _vector(weight, checkpoint, whole, *weight.part_of[1:])
         # Where both are missing, an error names the one that checkpoints of this family usually have.
         if whole in checkpoint.tensors or ".experts." not in whole:
             return _cut(weight, checkpoint, number, whole, *weight.part_of[1:])
+    if source not in checkpoint.tensors and weight.role == "table":
+        return _shards(weight, checkpoint)
     if len(weight.shape) == 1:
         return _vector(weight, checkpoint, source)
     return View(source, _require(checkpoint, source, weight.shape[-2:]), partial(checkpoint.read, source))
+
+
+def _shards(weight: Weight, checkpoint: Tensors) -> View:
+    """View the tensors shard_0, shard_1 and so on, each below the last."""
+    stem, (height, columns) = weight.name.removesuffix(".weight"), weight.shape
+    names: list[str] = []
+    starts = [0]
+    while starts[-1] < height:
+        names.append(name := stored_name(f"{stem}.shard_{len(names)}.weight", checkpoint.tensors))
+        shape = checkpoint.tensors[name].shape if name in checkpoint.tensors else ()
+        rows = min(shape[0], height - starts[-1]) if shape else 0
+        if _require(checkpoint, name, (rows, columns)).dtype != checkpoint.tensors[names[0]].dtype:
+            raise CompileError(f"In {checkpoint.name}, {names[0]} and {name} are stored in different types. {_REMEDY}")
+        starts.append(starts[-1] + rows)
+
+    def read(rows: slice) -> NDArray[Any]:
+        start, stop, _ = rows.indices(height)
+        held = range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop))
+        parts = (checkpoint.read(names[at], slice(max(start - starts[at], 0), stop - starts[at])) for at in held)
+        return np.concatenate(list(parts))
+
+    stored = replace(checkpoint.tensors[names[0]], shape=weight.shape, read_codes=None)
+    return View(names[0], stored, read, tuple(names[1:]))
 
 
 def _vector(weight: Weight, checkpoint: Tensors, source: str, first: int = 0, total: int = 0) -> View:

@@ -12,9 +12,10 @@ from precast.models.layers.basic import DecoderConfig, Linear, exact_linear, lin
 from precast.models.layers.caches import Step
 from precast.models.layers.decoder import Layer
 from precast.models.layers.delta import DeltaConfig, DeltaRule
+from precast.models.layers.indexer import Indexer
 from precast.models.layers.mlp import ExpertsConfig, GatedMLP, MixtureOfExperts
 from precast.models.layers.states import convolution_taps
-from precast.models.ops import Columns, Tensor
+from precast.models.ops import Activation, Columns, Tensor
 from precast.models.rope import Rope, read_rope, rope_parameters
 
 TILED_HEADS = "precast_tiled_value_heads"
@@ -24,19 +25,24 @@ TILED_HEADS = "precast_tiled_value_heads"
 class GatedAttention(Attention):
     """Each query head is followed by a gate for its output."""
 
+    indexer: Indexer | None = None
+
     def projections(self, name: str, inputs: int, widths: Sequence[int]) -> list[Linear]:
         return super().projections(name, inputs, [2 * widths[0], *widths[1:]])
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         (both, *others), size = [projection(x) for projection in self.inputs], self.config.head_size
         queries, gates = (ops.arrange(self.config.heads, Columns(both, size, first)) for first in (0, size))
-        return self.output(ops.sigmoid_gate(gates, self.attend([queries, *others], step)))
+        picks = self.indexer(x, step) if self.indexer else None
+        return self.output(ops.sigmoid_gate(gates, self.attend([queries, *others], step, picks)))
 
 
 class GatedDeltaNet:
     """A delta rule with one decay for each head."""
 
-    def __init__(self, name: str, config: DecoderConfig, state: DeltaConfig, layer: int, tiled: bool) -> None:
+    def __init__(
+        self, name: str, config: DecoderConfig, state: DeltaConfig, layer: int, tiled: bool, activation: Activation
+    ) -> None:
         width, heads = config.hidden_size, state.value_heads
         self.mixed = linear(f"{name}.in_proj_qkv", width, state.channels)
         self.gate = linear(f"{name}.in_proj_z", width, heads * state.value_size)
@@ -44,11 +50,12 @@ class GatedDeltaNet:
         self.taps = convolution_taps(f"{name}.conv1d", state.channels, state.taps)
         self.rule = DeltaRule(name, config, state, layer, norm_name="norm", decays=heads, tiled=tiled)
         self.output = linear(f"{name}.out_proj", heads * state.value_size, width)
+        self.activation = activation
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         mixed, gates = self.mixed(x), self.gate(x)
         values = self.rule([(mixed, self.taps)], self.strength(x), self.decay(x), step)
-        return self.output(ops.gate(gates, values, "silu"))
+        return self.output(ops.gate(gates, values, self.activation))
 
 
 class Qwen35(Llama):
@@ -100,7 +107,13 @@ class Qwen35(Llama):
         )
         if sizes.value_heads % sizes.key_heads:
             raise fields.refuse("linear_num_key_heads", f"a divisor of the {sizes.value_heads} value heads")
-        return GatedDeltaNet(f"{name}.linear_attn", self.config, sizes, layer, fields.flag(TILED_HEADS, False))
+        return GatedDeltaNet(
+            f"{name}.linear_attn", self.config, sizes, layer, fields.flag(TILED_HEADS, False), self.output_gate()
+        )
+
+    def output_gate(self) -> Activation:
+        """The activation of a delta-rule layer's gate."""
+        return "silu"
 
 
 class ExpertsBesideSharedOne(MixtureOfExperts):

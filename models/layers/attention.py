@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from precast.models import ops
 from precast.models.layers.basic import DecoderConfig, Linear, RMSNorm, linear
 from precast.models.layers.caches import Cache, Pages, Step
-from precast.models.ops import Gains, Tensor, Weight
+from precast.models.ops import Gains, Picks, Tensor, Weight
 from precast.models.rope import Rope
 
 
@@ -62,7 +62,7 @@ class Attention:
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         return self.output(self.attend([projection(x) for projection in self.inputs], step))
 
-    def attend(self, projected: Sequence[Tensor], step: Step) -> Tensor:
+    def attend(self, projected: Sequence[Tensor], step: Step, picks: Picks | None = None) -> Tensor:
         config, sides = self.config, projected[:2]
         if self.norms:
             sides = [norm(side) for norm, side in zip(self.norms, sides, strict=True)]
@@ -72,4 +72,4 @@ class Attention:
             if config.value_norm:
                 values = ops.unit_norm(values, config.head_size, self.epsilon)
             step.append(self.cache, keys, values)
-        return step.attend(self.cache, queries, config.scale or config.head_size**-0.5, config.cap, self.sinks)
+        return step.attend(self.cache, queries, config.scale or config.head_size**-0.5, config.cap, self.sinks, picks)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from precast.models import ops
-from precast.models.ops import Gains, PageShape, Tensor, Weight
+from precast.models.ops import Gains, PageShape, Picks, Tensor, Weight
 from precast.models.rope import Rope
 
 
@@ -113,13 +113,19 @@ class Step:
         pool.data = ops.append(pool.data, keys, values, pool.slots, pages=pool.pages, layer=layer)
 
     def attend(
-        self, cache: Cache, queries: Tensor, scale: float, cap: float | None = None, sinks: Weight | None = None
+        self,
+        cache: Cache,
+        queries: Tensor,
+        scale: float,
+        cap: float | None = None,
+        sinks: Weight | None = None,
+        picks: Picks | None = None,
     ) -> Tensor:
         """Attend to a cache. The step's own keys are read back from it too, so a chunk's edge changes nothing."""
         pool, layer = self.paged[cache]
         inputs = queries, pool.data, self.query_starts, self.kv_lengths, pool.page_table
         return ops.attention(
-            *inputs, pages=pool.pages, layer=layer, scale=scale, window=pool.window, cap=cap, sinks=sinks
+            *inputs, pages=pool.pages, layer=layer, scale=scale, window=pool.window, cap=cap, sinks=sinks, picks=picks
         )
 
     def attend_latent(self, cache: Cache, queries: Tensor, keys: Tensor, *, width: int, scale: float) -> Tensor:

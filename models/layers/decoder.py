@@ -50,7 +50,7 @@ class Decoder:
     config: DecoderConfig
     embedding: Weight
     blocks: Sequence[Layer]
-    norm: RMSNorm
+    norm: RMSNorm | None
     output: Weight
     layer_inputs: Callable[[Tensor, Tensor], Tensor] | None = None
     """From the tokens and their embeddings to an equal run of columns for each block, which it finds in the step."""
@@ -85,7 +85,7 @@ class Decoder:
             if inputs:
                 step.layer_input = ops.take_columns(inputs[0], ops.width_of(inputs[0]) // len(self.blocks), layer)
             x = block(x, step)
-        return self.norm(x)
+        return self.norm(x) if self.norm else x
 
     def head(self, hidden: Tensor) -> Tensor:
         logits, scale, cap = ops.linear(hidden, self.output), self.config.logit_scale, self.config.logit_cap

@@ -93,6 +93,21 @@ def rotate_keys(pool: Tensor, slots: Tensor, distance: Tensor, rope: Rope, *, pa
     return RotateKeys(pages, len(rope.frequencies))([pool, slots, distance, _frequencies(rope)], pool.ty)
 
 
+@dataclass(frozen=True)
+class Budget:
+    """Positions form blocks of `block_size`. A token attends to at most `blocks` whole ones, and any begun."""
+
+    block_size: int
+    blocks: int
+
+
+@dataclass(frozen=True)
+class Picks:
+    budget: Budget
+    numbers: Tensor
+    """[tokens, blocks + 1]: a token's whole blocks in rising order, then the number after its last whole one."""
+
+
 class Attention(Op, frozen=True):
     layout: PageShape
     layer: int
@@ -103,6 +118,7 @@ class Attention(Op, frozen=True):
     sinks: bool = False
     selected: bool = False
     """Whether it has queries for only some of the step's tokens, whose numbers are its second input."""
+    budget: Budget | None = None
 
 
 def attention(
@@ -115,14 +131,16 @@ def attention(
     window: int | None,
     cap: float | None = None,
     sinks: Weight | None = None,
+    picks: Picks | None = None,
 ) -> Tensor:
     """Causal attention of each sequence's last tokens over its cached positions, or the last `window` of them.
 
     `sequences` are the query starts, the KV lengths and the page table. Scores have a soft `cap`. A head's sink is one
-    more score in its softmax, with no value.
+    more score in its softmax, with no value. With `picks`, a token sees only those blocks.
     """
-    op = Attention(pages, layer, width_of(queries) // pages.head_size, scale, window, cap, sinks is not None)
-    return op([queries, *([sinks] if sinks else []), pool, *sequences], queries.ty)
+    heads, budget = width_of(queries) // pages.head_size, picks.budget if picks else None
+    op = Attention(pages, layer, heads, scale, window, cap, sinks is not None, budget=budget)
+    return op([queries, *([sinks] if sinks else []), *([picks.numbers] if picks else []), pool, *sequences], queries.ty)
 
 
 class LatentAttention(Op, frozen=True):

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeAlias
 
 import msgspec
+import numpy as np
 import tvm
+from numpy.typing import NDArray
 from tvm import relax
 
 Tensor: TypeAlias = Any
@@ -21,12 +23,13 @@ class Weight:
     """A tensor of the checkpoint. A `vocabulary` matrix has a row for each token.
 
     A shape of three is a matrix for each expert or head, whose number stands for the `*` in the name. A `router` is
-    any small matrix that steers others, and is never quantized.
+    any small matrix that steers others, and is never quantized. A `table` is too large for memory, and only the rows
+    that are looked up are read. A checkpoint may store it in shards, each below the last.
     """
 
     name: str
     shape: tuple[int, ...]
-    role: Literal["vector", "matrix", "vocabulary", "router"]
+    role: Literal["vector", "matrix", "vocabulary", "router", "table"]
     offset: float = 0.0
     """Added to the stored values."""
     part_of: tuple[str, int, int] | None = None
@@ -44,6 +47,14 @@ class Weight:
     """For a vector that joins one for each expert, which is stored as [runs, size]."""
     taps: int = 0
     """For a convolution, which is stored as [channels, taps] and becomes a vector of [taps, channels]."""
+
+
+@dataclass(frozen=True)
+class Constant:
+    """Whole numbers that follow from the config. A checkpoint that also stores them must agree."""
+
+    name: str
+    values: tuple[int, ...]
 
 
 class Op(msgspec.Struct, frozen=True):
@@ -102,6 +113,11 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {str(name): _plain(each) for name, each in value.items()}
     return [_plain(each) for each in value] if isinstance(value, Sequence) else value
+
+
+def fixed_vector(values: NDArray[Any]) -> Tensor:
+    """Stands where an op takes a vector of weights, for values that no checkpoint holds."""
+    return relax.const(np.pad(values.astype(np.float32).ravel(), (0, -values.size % 32)).view(np.uint8))
 
 
 def tensor_type(shape: Sequence[Any], dtype: str = "float32") -> Any:

@@ -13,7 +13,7 @@ import msgspec
 
 T = TypeVar("T")
 
-Primitive = Literal["add", "subtract", "multiply", "divide", "fma", "negate", "exp", "at_most", "at_least"]
+Primitive = Literal["add", "subtract", "multiply", "divide", "fma", "negate", "exp", "sqrt", "at_most", "at_least"]
 """What a back end implements."""
 
 
@@ -93,6 +93,10 @@ def fma(first: Term, second: Term, addend: Term) -> Formula:
 def exp(x: Formula) -> Formula:
     """It stops growing at 88, short of infinity."""
     return _apply("exp", x)
+
+
+def sqrt(x: Formula) -> Formula:
+    return _apply("sqrt", x)
 
 
 def at_most(x: Formula, limit: Term) -> Formula:

@@ -7,11 +7,14 @@ from precast.models.ops.rows import Elementwise
 
 
 class Embed(Op, frozen=True):
-    pass
+    count: int | None = None
+    """Where a token has a row of ids: how many."""
 
 
 def embed(tokens: Tensor, table: Weight) -> Tensor:
-    return Embed()([tokens, table], rows_of(tokens, table.shape[1]))
+    """Look up an id for each token, or a row of ids, whose embeddings then lie side by side."""
+    op = Embed(width_of(tokens) if len(tokens.ty.shape) > 1 else None)
+    return op([tokens, table], rows_of(tokens, (op.count or 1) * table.shape[1]))
 
 
 class Linear(Op, frozen=True):

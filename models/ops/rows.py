@@ -8,7 +8,7 @@ from precast.models.ops import formulas
 from precast.models.ops.declaration import Op, Tensor, Weight, rows_of, width_of
 from precast.models.ops.formulas import Formula
 
-Activation = Literal["silu", "gelu_tanh", "relu2"]
+Activation = Literal["silu", "gelu_tanh", "relu2", "sigmoid"]
 
 
 @dataclass(frozen=True)

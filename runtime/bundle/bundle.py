@@ -17,6 +17,7 @@ from precast.runtime.bundle.manifest import ABI_VERSION, TOKENIZER, WEIGHTS, Lib
 from precast.runtime.bundle.on_demand import compile_into_cache, has_compiler
 from precast.runtime.errors import BundleError, CompileError
 from precast.runtime.host import processor
+from precast.runtime.host.resources import read_sparsely
 from precast.runtime.host.tvm_runtime import runtime_version
 
 VARIANT_VARIABLE = "PRECAST_VARIANT"
@@ -43,6 +44,9 @@ class Bundle:
         self.tokenizer_json = contents.text(TOKENIZER)
         self.chat_template = contents.chat_template()
         self._tensor_bytes = np.frombuffer(contents.tensor_bytes(), np.uint8)
+        for tensor, weight in zip(self.manifest.tensors, self.weights(), strict=False):
+            if tensor.on_disk and self.manifest.target.device == "cpu":
+                read_sparsely(weight.ctypes.data, weight.nbytes)
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Self:
@@ -82,14 +86,16 @@ class Bundle:
         return np.split(self._tensor_bytes, np.cumsum([tensor.size for tensor in self.manifest.tensors[:-1]]))
 
     def lock_weights(self) -> None:
-        """Read the weights into memory, and keep them there for as long as they are mapped."""
-        weights = self._tensor_bytes
+        """Read the weights into memory, and keep them there for as long as they are mapped, but for those `on_disk`."""
+        weights = [
+            each for tensor, each in zip(self.manifest.tensors, self.weights(), strict=True) if not tensor.on_disk
+        ]
         libc = ctypes.CDLL(None, use_errno=True)
-        if libc.mlock(ctypes.c_void_p(weights.ctypes.data), ctypes.c_size_t(weights.nbytes)) != 0:
+        if any(libc.mlock(ctypes.c_void_p(each.ctypes.data), ctypes.c_size_t(each.nbytes)) for each in weights):
             limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
             allowed = "no limit" if limit == resource.RLIM_INFINITY else f"a limit of {limit:,} bytes"
             raise BundleError(
-                f"Cannot lock {weights.nbytes:,} bytes of weights in memory, with {allowed}: "
+                f"Cannot lock {self.manifest.resident_bytes:,} bytes of weights in memory, with {allowed}: "
                 f"{os.strerror(ctypes.get_errno())}. Raise `ulimit -l` (LimitMEMLOCK under systemd), "
                 "free some memory, or leave out --mlock."
             )

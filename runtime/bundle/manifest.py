@@ -77,13 +77,15 @@ class TensorFormat(Struct, frozen=True, omit_defaults=True):
     """What the codes index, where they are not the weights' own steps."""
 
 
-class Tensor(Struct, frozen=True):
+class Tensor(Struct, frozen=True, omit_defaults=True):
     """One entry of the weights file, where it is `size` plain bytes, a multiple of 64."""
 
     name: str
     shape: tuple[int, ...]
     format: TensorFormat
     size: int
+    on_disk: bool = False
+    """Whether it is a table so large, and so sparsely read, that a CPU fetches only the rows that it needs."""
 
 
 class CacheGroup(Struct, frozen=True, omit_defaults=True):
@@ -230,8 +232,15 @@ class Manifest(Struct, frozen=True, kw_only=True):
             raise RequestError(f"{self.name} generates text, and gives no embeddings. Use an ONNX encoder.", "model")
         return self.components.text_encoder
 
+    @property
+    def resident_bytes(self) -> int:
+        """The size of the weights that the device must hold. A GPU cannot leave any on disk."""
+        return sum(tensor.size for tensor in self.tensors if not tensor.on_disk or self.target.device != "cpu")
+
     def share_read(self, tensor: Tensor) -> float:
         """Return how much of a tensor one token reads. It reads all of a stack that has a matrix for each head."""
+        if tensor.on_disk:
+            return 0.0
         return self.decoder.chosen_experts / tensor.shape[0] if ".experts.*." in tensor.name else 1.0
 
 

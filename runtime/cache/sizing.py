@@ -93,7 +93,7 @@ def fit(manifests: list[Manifest], settings: EngineSettings, memory: int) -> Cap
     sequences = min(step_tokens, *(manifest.decoder.limits.step_sequences for manifest in manifests))
     managers = managers_for([group for manifest in manifests for group in manifest.decoder.cache_groups], step_tokens)
     page_tokens = managers[0].page_tokens
-    weight_bytes = sum(tensor.size for manifest in manifests for tensor in manifest.tensors)
+    weight_bytes = sum(manifest.resident_bytes for manifest in manifests)
     working_bytes = WORKING_BYTES if on_cpu else GPU_WORKING_BYTES * len(manifests)
     free_bytes, on_cuda = memory - weight_bytes - working_bytes, model.target.device == "cuda"
     budget = _Budget(managers, sequences, free_bytes, on_cuda=on_cuda, capped=not settings.kv_cache_tokens)

@@ -74,7 +74,7 @@ def load(bundle: Bundle, settings: EngineSettings, tokenizer: Tokenizer, memory:
     drafter: Drafter | None = None
     speculation = "off"
     if draft in bundles:
-        relative_size = capacity.weight_bytes / sum(tensor.size for tensor in manifest.tensors) - 1
+        relative_size = capacity.weight_bytes / manifest.resident_bytes - 1
         drafter = DraftModel(executors[1], vocabulary, capacity.step_tokens, relative_size)
         speculation = f"by {bundles[1].manifest.name}"
     elif settings.speculation and not _cannot_rewind(bundle):

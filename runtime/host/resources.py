@@ -18,6 +18,16 @@ def on_huge_pages(memory: mmap.mmap) -> mmap.mmap:
     return memory
 
 
+def read_sparsely(address: int, size: int) -> None:
+    """Have a fault in part of a mapped file read one small page, with no huge page and no read-ahead."""
+    slack = address % mmap.PAGESIZE
+    with suppress(AttributeError):
+        for advice in ("MADV_RANDOM", "MADV_NOHUGEPAGE"):
+            ctypes.CDLL(None).madvise(
+                ctypes.c_void_p(address - slack), ctypes.c_size_t(size + slack), getattr(mmap, advice)
+            )
+
+
 def return_freed_memory() -> None:
     """Make glibc give back what it holds free, such as the tens of megabytes that parsing a tokenizer leaves."""
     with suppress(AttributeError):

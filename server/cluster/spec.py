@@ -36,7 +36,7 @@ class ReplicaSpec:
         # Not resolved: a link may lead to another place on each node.
         contents, draft = Contents(path.absolute()), settings.draft and settings.draft.absolute()
         manifests = [contents.manifest, *([Contents(draft).manifest] if draft else [])]
-        weight_bytes = sum(tensor.size for manifest in manifests for tensor in manifest.tensors)
+        weight_bytes = sum(manifest.resident_bytes for manifest in manifests)
         needs_gpu = contents.manifest.target.device == "cuda"
         # An answer may run to the end of the context, so replicas that each chose their own could not resume it.
         if not contents.manifest.main.cache_groups:

@@ -93,7 +93,10 @@ def random_weights(config, seed=0):
     # A field of the tests' own, which multiplies the tensors whose names end in some way.
     for ending, gain in config.get("test_gains", {}).items():
         weights |= {name: values * gain for name, values in weights.items() if name.endswith(ending)}
-    return {name: values.astype(np.float32).astype(dtype) for name, values in weights.items()}
+    return {
+        name: values if values.dtype.kind == "i" else values.astype(np.float32).astype(dtype)
+        for name, values in weights.items()
+    }
 
 
 def draw_weights(config, random):

@@ -31,6 +31,7 @@ CASES = {
     "gelu": (elementwise(formulas.gelu, ROW), np.vectorize(lambda x: x * math.erfc(-x / math.sqrt(2)) / 2)),
     "soft_cap": (elementwise(lambda x: 3 * formulas.tanh(x / 3), ROW), lambda x: 3 * np.tanh(x / 3)),
     "squared_relu": (elementwise(lambda x: at_least(x, 0) * at_least(x, 0), ROW), lambda x: np.maximum(x, 0) ** 2),
+    "root": (elementwise(lambda x: formulas.sqrt(at_least(x, -x)), ROW), lambda x: np.sqrt(np.abs(x))),
     "gpt_oss_gate": (
         elementwise(lambda x, y: at_most(x, 7) * formulas.sigmoid(1.702 * at_most(x, 7)) * (clamp(y, 7) + 1), ROW, ROW),
         lambda x, y: np.minimum(x, 7) * sigmoid(1.702 * np.minimum(x, 7)) * (y.clip(-7, 7) + 1),

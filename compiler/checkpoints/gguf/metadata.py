@@ -37,6 +37,11 @@ class Metadata(ConfigFields):
             return [self.number(name, 0, zero=True)] * length
         return list(map(float, self.array(name, max(length, len(values)))[:length]))
 
+    def indices(self, name: str) -> list[int]:
+        if isinstance(values := self.values.get(name), np.ndarray) and values.dtype.kind in "iu":
+            return list(values.tolist())
+        return super().indices(name)
+
     def texts(self, name: str) -> list[str]:
         return self._list(name, "a list of texts", lambda value: isinstance(value, str))
 

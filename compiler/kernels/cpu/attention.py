@@ -13,20 +13,23 @@ Order of operations, for one row. Positions are taken in blocks of `BLOCK` that 
 
 At the end, the outputs are divided by the fold of the sums. None of it depends on the other rows.
 A sliding window leaves out a row's earlier positions, and moves no block's edge. A sink is a row's first score.
+Under a budget, the picked positions are numbered anew, with no gaps.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 
 from tvm import tirx
 
 from precast.compiler.formats import LINE
 from precast.compiler.kernels.builder import Expr, PrimFunc, larger, pieces, quotient, remainder, size, smaller
-from precast.compiler.kernels.cpu.builder import Builder, Pointer, Register
+from precast.compiler.kernels.cpu.builder import Builder, Pointer, Register, index
 from precast.compiler.kernels.cpu.functions import apply, exp
+from precast.compiler.kernels.cpu.indexer import Picked
 from precast.compiler.kernels.cpu.instructions import InstructionSet
 from precast.compiler.kernels.cpu.pages import Pool, Slab
 from precast.compiler.kernels.cpu.primitives import (
@@ -44,7 +47,8 @@ from precast.compiler.kernels.cpu.primitives import (
     splat,
 )
 from precast.compiler.kernels.cpu.runs import Runs
-from precast.compiler.kernels.layouts import KEYS, PAGE_TOKENS, VALUES, PageLayout, SequenceTensors
+from precast.compiler.kernels.layouts import KEYS, PAGE_TOKENS, VALUES, PageLayout, SequenceTensors, place_among_picks
+from precast.models.ops import Budget
 from precast.models.ops.formulas import soft_cap
 
 BLOCK = 128
@@ -80,6 +84,7 @@ def attention(
     cap: float | None = None,
     sinks: bool = False,
     selected: bool = False,
+    budget: Budget | None = None,
 ) -> PrimFunc:
     builder, tokens = Builder(), size("tokens")
     # A lone KV head is shared between two tasks, or else decoding one sequence would run on one thread.
@@ -88,6 +93,7 @@ def attention(
     queries = builder.tensor("queries", (tokens, width), "float32")
     numbers = builder.tensor("rows", (tokens,), "int32") if selected else None
     sink_scores = builder.vector("sinks", heads) if sinks else None
+    picks = builder.tensor("picks", (size("picked"), budget.blocks + 1), "int32") if budget else None
     pool = Pool(builder, layout)
     sequences = SequenceTensors(builder)
     outputs = builder.tensor("outputs", (tokens, width), "float32")
@@ -99,20 +105,26 @@ def attention(
         part, run = builder.let(quotient(number, count)), builder.let(remainder(number, count))
         sequence, token = runs.find(numbers.integer(run) if numbers else run)
         first, remaining = run if selected else token, builder.let(sequences.starts.integer(sequence + 1) - token)
-        task = Task(
-            instructions,
-            pool,
-            slab=builder.let(sequences.layer * layout.heads + quotient(part, parts)),
-            pages=builder.pin(sequences.table + 4 * sequence * sequences.table_width),
-            first_position=builder.let(sequences.lengths.integer(sequence) - remaining),
-            rows=builder.let(smaller(remaining, run_tokens) * group),
-            max_rows=run_tokens * group,
-            group=group,
-            window=window,
-            cap=cap,
-        )
-        offset = builder.let(4 * (first * width + part * group * layout.head_size))
-        task.run(queries + offset, outputs + offset, heads, scale, sink_scores and sink_scores + 4 * part * group)
+        slab = builder.let(sequences.layer * layout.heads + quotient(part, parts))
+        pages = builder.pin(sequences.table + 4 * sequence * sequences.table_width)
+        position, length = builder.let(sequences.lengths.integer(sequence) - remaining), smaller(remaining, run_tokens)
+        task = partial(Task, instructions, pool, slab=slab, pages=pages, group=group, window=window, cap=cap)
+
+        def attend(task: Task, row: Expr) -> None:
+            offset = builder.let(4 * (row * width + part * group * layout.head_size))
+            task.run(queries + offset, outputs + offset, heads, scale, sink_scores and sink_scores + 4 * part * group)
+
+        if budget and picks is not None:
+            # The tokens whose blocks all fit the budget share a task. Each later one has blocks of its own.
+            within = builder.let(larger(smaller((budget.blocks + 1) * budget.block_size - 1 - position, length), 0))
+            with builder.loop(length - within) as later:
+                at = builder.let(within + later)
+                own = Picked(builder.pin(picks + 4 * (budget.blocks + 1) * (token + at)), budget.block_size)
+                place = builder.let(place_among_picks(position + at, budget))
+                attend(task(first_position=place, rows=index(group), max_rows=group, picked=own), first + at)
+            length = within
+        with builder.when(length > 0):
+            attend(task(first_position=position, rows=builder.let(length * group), max_rows=run_tokens * group), first)
     return builder.finish()
 
 
@@ -131,15 +143,17 @@ class Task:
         window: int | None = None,
         cap: float | None = None,
         first_row: Expr = 0,
+        picked: Picked | None = None,
     ) -> None:
         """`first_row` counts among the `group` rows of the token at `first_position`."""
         self.builder = builder = pages.builder
         self.pool, self.layout, self.slab, self.pages, self.group = pool, pool.layout, slab, pages, group
         self.budget, self.window, self.cap = instructions.attention_sums, window, cap
-        self.first_position, self.first_row, self.rows = first_position, first_row, rows
+        self.first_position, self.first_row, self.rows, self.picked = first_position, first_row, rows, picked
         self.length = builder.let(first_position + pieces(first_row + rows, group))
         self.row_bytes, self.value_size = 4 * self.layout.padded_size, self.layout.latent or self.layout.head_size
         self.wide_tile = min(self.budget, 6)
+        self.narrow_tile = max(rows for rows in range(1, self.wide_tile + 1) if group % rows == 0)
         self.padded_rows = builder.let(self.pad_rows())
         capacity = max_rows + self.wide_tile
         self.queries, self.outputs = builder.stack(capacity * self.row_bytes), builder.stack(capacity * self.row_bytes)
@@ -184,6 +198,9 @@ class Task:
                 (outputs + 4 * (head(row) * self.value_size + start)).store(first_lanes(builder.let(values), count))
 
     def in_phases(self, phase: Callable[[Source], None]) -> None:
+        if self.picked:
+            phase(self.converted(KEYS if phase == self.score else VALUES))
+            return
         with self.builder.when(self.rows < MANY_ROWS):
             phase(self.cached())
         with self.builder.when(self.rows >= MANY_ROWS):
@@ -221,8 +238,7 @@ class Task:
                         (following.element(VALUES, slot, dimension) + -layout.half_bytes).prefetch()
                     yield page * PAGE_TOKENS + slot, [slab.values(slot, dimension) for dimension in dimensions]
 
-        tile_rows = max(rows for rows in range(1, min(self.budget, 6) + 1) if self.group % rows == 0)
-        return Source(self.page, positions, tile_rows, True, lambda page: self.page(page).element(VALUES, 0, 0))
+        return Source(self.page, positions, self.narrow_tile, True, lambda page: self.page(page).element(VALUES, 0, 0))
 
     def converted(self, side: int) -> Source:
         """Copy the block's keys or its values to the stack, as float32."""
@@ -240,6 +256,10 @@ class Task:
             with builder.loop(end - start) as step:
                 yield start + step, [value(start + step, dimension).load(FLOATS) for dimension in dimensions]
 
+        if self.picked:
+            with self.picked.walk(self.pool, self.pages, self.slab, self.block, self.visible(0)) as block:
+                block.copy_keys(keys) if side == KEYS else block.copy_values(value)
+            return Source(keys, positions, self.wide_tile if self.group >= MANY_ROWS else self.narrow_tile, True)
         with builder.loop(pieces(self.visible(self.rows - 1), PAGE_TOKENS)) as page:
             slab, following = self.page(page), self.page(page + 1)
             if side == KEYS:

@@ -10,20 +10,20 @@ from precast.compiler.kernels.cpu.weights import FloatPanel, IntegerPanel
 _ONE_ROW = InstructionSet(lanes=1, tile_vectors=1)
 
 
-def embed(packings: tuple[Packing]) -> PrimFunc:
+def embed(packings: tuple[Packing], count: int | None = None) -> PrimFunc:
     (packing,) = packings
     builder, tokens = Builder(), size("tokens")
-    ids = builder.tensor("ids", (tokens,), "int32")
+    ids = builder.tensor("ids", (tokens, count) if count else (tokens,), "int32")
     table = builder.tensor("table", (packing.size,), "uint8")
-    outputs = builder.tensor("outputs", (tokens, packing.columns), "float32")
-    with builder.parallel_rows(tokens) as token:
+    outputs = builder.tensor("outputs", (tokens, (count or 1) * packing.columns), "float32")
+    with builder.parallel_rows(tokens * (count or 1)) as token:
         number, destination = ids.integer(token), outputs + 4 * packing.columns * token
         tile = builder.pin(table + quotient(number, TILE_ROWS) * packing.tile_bytes)
         place = (builder, _ONE_ROW, packing, tile, builder.let(remainder(number, TILE_ROWS)))
         if packing.quantized:
             padded = _decode_row(IntegerPanel(*place))
-            for start, count in builder.chunks(packing.columns, LANES):
-                (destination + 4 * start).store((padded + 4 * start).load(vector("float32", count)))
+            for start, lanes in builder.chunks(packing.columns, LANES):
+                (destination + 4 * start).store((padded + 4 * start).load(vector("float32", lanes)))
         else:
             with builder.loop(packing.columns) as column:
                 (destination + 4 * column).store(FloatPanel(*place).weights(column, 0))

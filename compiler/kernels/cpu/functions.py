@@ -21,6 +21,7 @@ from precast.compiler.kernels.cpu.primitives import (
     multiply,
     negate,
     select,
+    square_root,
 )
 from precast.models.ops import formulas
 from precast.models.ops.formulas import Formula
@@ -93,6 +94,7 @@ def evaluate(builder: Builder, formula: Formula, operands: Sequence[Expr]) -> Ex
         "fma": fma,
         "negate": negate,
         "exp": partial(exp, builder),
+        "sqrt": square_root,
         "at_most": lambda x, limit: minimum(limit, x),
         "at_least": lambda x, limit: maximum(limit, x),
     }

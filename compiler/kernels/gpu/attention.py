@@ -9,7 +9,7 @@ and decode run the same code. What a position is added to depends on nothing but
 
 A quarter keeps the largest score, the sum of weights and the weighted values of its positions, page by page. These
 are merged across the quarters, then the warps in order, and by `merge_splits` across the splits in order. A sink
-is the first score of the first quarter of all.
+is the first score of the first quarter of all. Under a budget, the picked positions are numbered anew, with no gaps.
 """
 
 from collections.abc import Sequence
@@ -36,7 +36,8 @@ from precast.compiler.kernels.gpu.primitives import (
     to_bits,
     wide,
 )
-from precast.compiler.kernels.layouts import KEYS, PAGE_TOKENS, VALUES, PageLayout, SequenceTensors
+from precast.compiler.kernels.layouts import KEYS, PAGE_TOKENS, VALUES, PageLayout, SequenceTensors, place_among_picks
+from precast.models.ops import Budget
 from precast.models.ops.formulas import soft_cap
 
 SPLITS = 8
@@ -72,12 +73,14 @@ def attend_splits(
     cap: float | None = None,
     sinks: bool = False,
     selected: bool = False,
+    budget: Budget | None = None,
 ) -> PrimFunc:
     builder, tokens = Builder(), size("tokens")
     head_size, group, part = layout.head_size, heads // layout.heads, part_size(layout.head_size)
     queries = builder.tensor("queries", (tokens, heads * head_size), "float32")
     numbers = builder.tensor("rows", (tokens,), "int32") if selected else None
     sink_scores = builder.vector("sinks", heads) if sinks else None
+    picks = builder.tensor("picks", (size("picked"), budget.blocks + 1), "int32") if budget else None
     pool = Pool(builder, layout)
     sequences = SequenceTensors(builder)
     outputs = builder.tensor("parts", (tokens, heads * SPLITS * part), "float32")
@@ -87,7 +90,10 @@ def attend_splits(
     with builder.launch(tokens, heads // rows * SPLITS, warps=WARPS, resident_blocks=1) as thread:
         token, split = thread.x, builder.let(remainder(thread.y, SPLITS))
         first_head = builder.let(quotient(thread.y, SPLITS) * rows)
-        sequence, position = locate_token(thread, sequences, numbers.integer(token) if numbers else token)
+        number = numbers.integer(token) if numbers else token
+        sequence, position = locate_token(thread, sequences, number)
+        if budget:
+            position = builder.let(place_among_picks(position, budget))
         last_page = builder.let(quotient(position, PAGE_TOKENS))
         first_part = (outputs + wide((token * heads + first_head) * SPLITS + split) * (4 * part)).pin()
         parts = [first_part + 4 * part * SPLITS * row for row in range(rows)]
@@ -111,7 +117,11 @@ def attend_splits(
                 first_page = builder.let(first_page + pieces(oldest - first_page, SPLITS * WARPS) * (SPLITS * WARPS))
             with builder.loop(pieces(last_page + 1 - first_page, SPLITS * WARPS)) as turn:
                 page = builder.let(first_page + turn * (SPLITS * WARPS))
-                task.add_page(pool.slab(pages.integer(page), slab), builder.let(position - page * PAGE_TOKENS))
+                first_slot, last_slot = task.first_slot, builder.let(position - page * PAGE_TOKENS)
+                if budget and picks is not None:
+                    own = picks + 4 * (budget.blocks + 1) * number
+                    page, first_slot, last_slot = _find_picked(own, budget, page * PAGE_TOKENS + first_slot, position)
+                task.add_page(pool.slab(pages.integer(page), slab), first_slot, last_slot)
             task.write(parts)
     return builder.finish()
 
@@ -124,6 +134,16 @@ def locate_token(thread: Thread, sequences: SequenceTensors[Pointer], token: Exp
         count.value += integer(starts.integer(smaller(turn * WARP + thread.lane + 1, total)) <= token)
     sequence = thread.across_lanes(count.value, tirx.Add)
     return sequence, builder.let(sequences.lengths.integer(sequence) - (starts.integer(sequence + 1) - token))
+
+
+def _find_picked(picks: Pointer, budget: Budget, first: Expr, last: Expr) -> tuple[Expr, Expr, Expr]:
+    """Turn a quarter's first place among the picked positions, and the token's own, into a page and two slots."""
+    builder, inside = picks.builder, first <= last
+    block = picks.integer(quotient(smaller(first, last), budget.block_size))
+    # A quarter past the end sees nothing, and takes its weightless values from position 0.
+    position = builder.let(select(inside, block * budget.block_size + remainder(first, budget.block_size), integer(4)))
+    slot = builder.let(remainder(position, PAGE_TOKENS))
+    return quotient(position, PAGE_TOKENS), slot, builder.let(select(inside, slot + last - first, integer(0)))
 
 
 class _Task:
@@ -156,26 +176,24 @@ class _Task:
             self.queries[number] = select(dimension < head_size, value, real(0))
         self.builder.barrier()
 
-    def add_page(self, slab: Slab, last_slot: Expr) -> None:
-        visible = [self.first_slot + slot <= last_slot for slot in range(4)]
+    def add_page(self, slab: Slab, first_slot: Expr, last_slot: Expr) -> None:
+        visible = [first_slot + slot <= last_slot for slot in range(4)]
         if self.window:
-            visible = [
-                tirx.all(seen, self.first_slot + slot > last_slot - self.window) for slot, seen in enumerate(visible)
-            ]
-        scores = self.score(slab)
+            visible = [tirx.all(seen, first_slot + slot > last_slot - self.window) for slot, seen in enumerate(visible)]
+        scores = self.score(slab, first_slot)
         if cap := self.cap:
             scores = [[apply(self.builder, lambda x: soft_cap(x, cap), score) for score in row] for row in scores]
         weights = [self.weigh(state, row, visible) for state, row in zip(self.states, scores, strict=True)]
-        self.add_values(slab, last_slot, weights)
+        self.add_values(slab, first_slot, last_slot, weights)
 
-    def score(self, slab: Slab) -> list[list[Expr]]:
+    def score(self, slab: Slab, first_slot: Expr) -> list[list[Expr]]:
         """Return [row][slot of the quarter]."""
         builder, head_size = self.builder, self.layout.head_size
         scores = [[real(0)] * 4 for _ in range(self.rows)]
         for start in range(0, head_size, QUARTER_LANES):
             dimension = self.phase + start
             inside = dimension if start + QUARTER_LANES <= head_size else smaller(dimension, head_size - 1)
-            keys = slab.read_four(KEYS, self.first_slot, inside)
+            keys = slab.read_four(KEYS, first_slot, inside)
             for row, sums in enumerate(scores):
                 query = self.queries[dimension + row * self.stride]
                 sums[:] = [builder.let(fma(query, key, total)) for key, total in zip(keys, sums, strict=True)]
@@ -201,10 +219,10 @@ class _Task:
         for register in (state.total, *state.outputs):
             register.value *= factor
 
-    def add_values(self, slab: Slab, last_slot: Expr, weights: Sequence[Sequence[Expr]]) -> None:
+    def add_values(self, slab: Slab, first_slot: Expr, last_slot: Expr, weights: Sequence[Sequence[Expr]]) -> None:
         for slot in range(4):
             # A position that is not visible has no weight, and reads one that is.
-            written = self.builder.let(smaller(self.first_slot + slot, last_slot))
+            written = self.builder.let(smaller(first_slot + slot, last_slot))
             for stretch in range(self.stretches):
                 dimension = WARP * stretch + 4 * self.phase
                 if WARP * (stretch + 1) > self.layout.padded_size:

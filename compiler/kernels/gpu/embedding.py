@@ -8,13 +8,13 @@ from precast.compiler.kernels.gpu.rows import WARPS
 from precast.compiler.kernels.gpu.weights import PAIRS, RUN, Share, open_tile
 
 
-def embed(packings: tuple[Packing]) -> PrimFunc:
+def embed(packings: tuple[Packing], count: int | None = None) -> PrimFunc:
     (packing,) = packings
     builder, tokens, width = Builder(), size("tokens"), packing.columns
-    ids = builder.tensor("ids", (tokens,), "int32")
+    ids = builder.tensor("ids", (tokens, count) if count else (tokens,), "int32")
     table = builder.tensor("table", (packing.size,), "uint8")
-    outputs = builder.tensor("outputs", (tokens, width), "float32")
-    with builder.launch(tokens, warps=WARPS) as thread, thread.share(-(-width // RUN)) as run:
+    outputs = builder.tensor("outputs", (tokens, (count or 1) * width), "float32")
+    with builder.launch(tokens * (count or 1), warps=WARPS) as thread, thread.share(-(-width // RUN)) as run:
         number = ids.integer(thread.x)
         tile = (table + wide(quotient(number, TILE_ROWS)) * packing.tile_bytes).pin()
         share = Share(packing, tile, remainder(number, TILE_ROWS) >> 1, remainder(run, GROUP // RUN))

@@ -19,6 +19,7 @@ from precast.compiler.kernels.gpu.primitives import (
     nearest,
     real,
     select,
+    square_root,
 )
 from precast.models.ops import formulas
 from precast.models.ops.formulas import Formula
@@ -56,6 +57,7 @@ def evaluate(builder: Builder, formula: Formula, operands: Sequence[Expr]) -> Ex
         "fma": fma,
         "negate": lambda x: real(0) - x,
         "exp": lambda x: exp(at_most(x, 88)),
+        "sqrt": square_root,
         "at_most": at_most,
         "at_least": at_least,
     }

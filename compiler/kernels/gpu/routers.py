@@ -44,7 +44,7 @@ def _score(key: Expr) -> Expr:
     return from_bits(word(_flip_negative(key)))
 
 
-def _rank(builder: Builder, key: Callable[[Expr], Expr], count: int, number: Expr) -> Expr:
+def rank_of(builder: Builder, key: Callable[[Expr], Expr], count: Expr, number: Expr) -> Expr:
     """Count those that come before `number`: larger keys, and equal ones with a lower number."""
     own, rank = builder.let(key(number)), builder.register(integer(0))
     with builder.loop(count) as other:
@@ -66,7 +66,7 @@ def route(experts: int, chosen: int, renormalize: bool) -> PrimFunc:
             keys[expert] = _key(logits.real(expert))
         builder.barrier()
         with thread.share(experts) as expert:
-            rank = _rank(builder, keys.__getitem__, experts, expert)
+            rank = rank_of(builder, keys.__getitem__, experts, expert)
             with builder.when(rank < chosen):
                 (choices + 4 * (thread.x * chosen + rank)).store(expert)
                 best[rank] = logits.real(expert)
@@ -95,7 +95,7 @@ def route_in_groups(experts: int, chosen: int, renormalize: bool, groups: int, k
         if kept < groups:
             _drop_groups(thread, keys, groups, experts // groups, kept)
         with thread.share(experts) as expert, builder.when(keys[expert] > _LAST):
-            rank = _rank(builder, keys.__getitem__, experts, expert)
+            rank = rank_of(builder, keys.__getitem__, experts, expert)
             with builder.when(rank < chosen):
                 (choices + 4 * (thread.x * chosen + rank)).store(expert)
                 # Zero times the score carries a NaN of the bias into the share.
@@ -123,7 +123,7 @@ def _drop_groups(thread: Thread, keys: Array, groups: int, members: int, kept: i
         group_keys[group] = _key(builder.let(_score(first.value) + _score(second.value)))
     builder.barrier()
     with thread.share(groups * members) as expert:
-        rank = _rank(builder, group_keys.__getitem__, groups, builder.let(quotient(expert, members)))
+        rank = rank_of(builder, group_keys.__getitem__, groups, builder.let(quotient(expert, members)))
         keys[expert] = select(rank < kept, keys[expert], integer(_LAST))
     builder.barrier()
 

@@ -16,7 +16,7 @@ _GROUPED = {
     "tie_word_embeddings": False,
     "mlp_bias": None,
 }
-_QWEN = {
+QWEN = {
     "num_hidden_layers": 3,
     "full_attention_interval": 2,
     "head_dim": 24,
@@ -35,7 +35,7 @@ _QWEN = {
     },
     "mlp_bias": None,
 }
-_QWEN_EXPERTS = {
+QWEN_EXPERTS = {
     "num_experts": 7,
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 43,
@@ -51,10 +51,10 @@ _CONFIGS = {
         "n_shared_experts": 2,
         "scoring_func": "sigmoid",
     },
-    "qwen3_5": {"architectures": ["Qwen3_5ForConditionalGeneration"], **_QWEN},
-    "qwen3_5_text": {"architectures": ["Qwen3_5ForCausalLM"], **_QWEN},
-    "qwen3_5_moe": {"architectures": ["Qwen3_5MoeForConditionalGeneration"], **_QWEN, **_QWEN_EXPERTS},
-    "qwen3_5_moe_text": {"architectures": ["Qwen3_5MoeForCausalLM"], **_QWEN, **_QWEN_EXPERTS},
+    "qwen3_5": {"architectures": ["Qwen3_5ForConditionalGeneration"], **QWEN},
+    "qwen3_5_text": {"architectures": ["Qwen3_5ForCausalLM"], **QWEN},
+    "qwen3_5_moe": {"architectures": ["Qwen3_5MoeForConditionalGeneration"], **QWEN, **QWEN_EXPERTS},
+    "qwen3_5_moe_text": {"architectures": ["Qwen3_5MoeForCausalLM"], **QWEN, **QWEN_EXPERTS},
     "bailing_hybrid": {
         "architectures": ["BailingMoeV3ForCausalLM"],
         **_LATENT,
@@ -83,7 +83,7 @@ _CONFIGS["kimi_k2"] = _ONE_GROUP | {
 }
 
 
-class _Weights(Weights):
+class HybridWeights(Weights):
     def __init__(self, config, random):
         super().__init__(config, random)
         self.family, self.bias = config["model_type"], config["attention_bias"]
@@ -182,7 +182,7 @@ class _Weights(Weights):
 
 
 def _draw(config, random):
-    weights = _Weights(config, random)
+    weights = HybridWeights(config, random)
     embedding = "model.word_embeddings" if weights.ling else "model.embed_tokens"
     return weights.decoder(weights.layer, embedding, offset=weights.qwen)
 
