@@ -58,6 +58,7 @@ _QWEN = {
         "mrope_interleaved": True,
     },
 }
+_QWEN4_LAYERS = (["linear_attention"] * 3 + ["full_attention"]) * 3
 _GEMMA4 = {
     "model_type": "gemma4_text",
     "hidden_size": 1536,
@@ -104,7 +105,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     | {
         "model_type": "qwen4_exp_text",
         "num_hidden_layers": 12,
-        "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 3,
+        "layer_types": _QWEN4_LAYERS,
         "hidden_size": 1024,
         "intermediate_size": None,
         "linear_num_value_heads": 32,
@@ -121,8 +122,8 @@ SHAPES: dict[str, dict[str, Any]] = {
         "heads_per_ngram": 8,
         "ngram_vocab_size_base": 100_000,
         "make_ngram_vocab_size_divisible_by": 128,
-        # A float makes transformers reject the config, so the converter reads the layer types as they are.
-        "seed": 1234.0,
+        # transformers renames the layers that attend, and the converter then misses them. It prefers what is here.
+        "llm_config": {"layer_types": _QWEN4_LAYERS},
     },
     "ling3-1b": _LATENT
     | {
