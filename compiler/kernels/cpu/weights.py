@@ -12,9 +12,9 @@ from functools import partial
 
 from precast.compiler.formats import BITS, F32, FLOAT_TYPES, GROUP, LINE, STEPS, TILE_ROWS, Packing
 from precast.compiler.kernels.builder import Expr, quotient
-from precast.compiler.kernels.cpu import activations, grids
+from precast.compiler.kernels.cpu import activations
 from precast.compiler.kernels.cpu.builder import Builder, Pointer, Register, index
-from precast.compiler.kernels.cpu.grids import Lines
+from precast.compiler.kernels.cpu.grids import GridExpander, Lines
 from precast.compiler.kernels.cpu.instructions import Codes, InstructionSet
 from precast.compiler.kernels.cpu.primitives import (
     bits_as,
@@ -154,6 +154,7 @@ class IntegerPanel(Panel):
     ) -> None:
         super().__init__(builder, instructions, packing, start, first_row)
         self.range = _code_range(packing)
+        self._expand = GridExpander(builder, packing, self.lanes, self.vectors, self._stored) if packing.grid else None
         self._row_factors = self._factors(0) if packing.format.row_factors else None
 
     def accumulate(self, inputs: Sequence[Pointer], totals: Totals, prefetch: Prefetch) -> None:
@@ -187,13 +188,9 @@ class IntegerPanel(Panel):
     def group(self, number: Expr) -> Group:
         """Decode one block, as `formats.py` lays it out."""
         builder, packing, span = self.builder, self.packing, self.range
-        spans = quotient(number, packing.span) if packing.format.factor_columns else 0
-        block = builder.let((spans + 1) * packing.tile_header + number * packing.block_bytes)
-        factors = self._row_factors or self._factors(spans * packing.span_bytes)
-        headers = [self._header(block, column) for column in range(self.vectors) if packing.level_type == "nibble"]
-        line: Lines = partial(self._line, block + packing.block_header)
-        if packing.grid:
-            headers, line = grids.expand(builder, packing, self.lanes, headers, line)
+        block, factors = self._block(number), self._row_factors
+        factors = factors or self._factors(quotient(number, packing.span) * packing.span_bytes)
+        headers, line = (self._expand or self._stored)(number)
 
         def levels(array: int) -> list[Expr]:
             values, side = self._levels(block, array, headers), array // packing.parts
@@ -207,6 +204,15 @@ class IntegerPanel(Panel):
         else:
             offsets = [[builder.let(multiply(scale, span.first)) for scale in part] for part in scales if span.bits < 8]
         return Group(partial(self._codes, line), scales, offsets)
+
+    def _block(self, number: Expr) -> Expr:
+        spans = quotient(number, self.packing.span) if self.packing.format.factor_columns else 0
+        return self.builder.let((spans + 1) * self.packing.tile_header + number * self.packing.block_bytes)
+
+    def _stored(self, number: Expr) -> tuple[list[Expr], Lines]:
+        block, has_header = self._block(number), self.packing.level_type == "nibble"
+        headers = [self._header(block, column) for column in range(self.vectors) if has_header]
+        return headers, partial(self._line, block + self.packing.block_header)
 
     def _line(self, start: Expr, number: Expr, column: int) -> Pointer:
         return self.lane_zero(column, start + number * LINE, 4)
