@@ -99,7 +99,7 @@ def test_sampling_defaults_are_kept_and_a_base_model_needs_no_template(path):
         ({"llama.block_count": 2**31 - 1}, "has no tensors for blk.1"),
         ({"llama.block_count": "one"}, "has 'one' as its llama.block_count"),
         ({"llama.context_length": None}, "has no llama.context_length"),
-        ({"llama.attention.key_length": 2**30}, "heads have a size of 1,073,741,824"),
+        ({"llama.attention.key_length": 2**30}, "head_dim is 1073741824, and precast needs at most 4,096"),
         ({"llama.attention.key_length": 16}, "has a blk.0.attn_q.weight of the shape [32, 32], but"),
         ({"llama.attention.head_count_kv": [2, 1]}, "has a list of 2 as its llama.attention.head_count_kv"),
         ({"llama.expert_count": 10**9}, "has 1000000000 as its llama.expert_count"),

@@ -13,6 +13,7 @@ from precast.compiler.checkpoints.onnx.graph import EncoderGraph
 from precast.compiler.checkpoints.onnx.patterns import Patterns
 from precast.runtime import CompileError, GenerationError, Model
 from precast.runtime.bundle.files import Contents
+from support.checkpoints import tiny_config
 from support.encoders import CONFIG, EXPORTS, Reference, export_bundle, plain_model, token_ids, write_folder
 
 EXPORTED = {"xlm-roberta": 70, "mpnet": 70, "modernbert": 72}
@@ -146,7 +147,9 @@ def test_cache_keeps_the_default_apart_from_q8_and_notices_a_change(tmp_path):
 
 def test_safetensors_beside_an_export_are_chosen_only_for_a_decoder(tmp_path):
     for architecture, kind in (("BertModel", "EncoderRepository"), ("LlamaForCausalLM", "TransformersCheckpoint")):
-        folder = write_folder(tmp_path / kind, plain_model(), {"config.json": {"architectures": [architecture]}})
+        folder = write_folder(
+            tmp_path / kind, plain_model(), {"config.json": tiny_config(architectures=[architecture])}
+        )
         (folder / "model.safetensors").touch()
         assert type(open_checkpoint(folder)).__name__ == kind
 
