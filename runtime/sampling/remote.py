@@ -29,7 +29,7 @@ GRAMMAR_SECONDS = 5.0
 """Processor time that a call's grammar has in hand, for compiling and for masks."""
 SECONDS_PER_TOKEN = 0.1
 """What each token gives back of that."""
-GRAMMAR_MEMORY = 256 * 2**20
+GRAMMAR_MEMORY = 192 * 2**20
 MOST_WORKERS = 128
 """As many as can have a place in the batch. Further calls wait, as they would for that place."""
 

@@ -39,7 +39,7 @@ def test_an_edit_in_the_middle_gets_the_bits_of_a_cold_run_from_the_last_checkpo
     flags = ("--kv-dtype=bf16", "--threads=2", "--max-batch-tokens=128")
     with serve_process(tmp_path, model, *flags, f"--cache-reuse={REUSE}") as server:
         said = server.log.read_text()
-        assert "IQ2_XXS" in said and "cached tokens in bf16" in said
+        assert "IQ4_XS weights" in said and "cached tokens in bf16" in said
         assert "this model's cache cannot shift, so moved text is recomputed" in said
 
         history, replies = [], []
