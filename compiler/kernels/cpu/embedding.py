@@ -40,7 +40,7 @@ def _decode_row(panel: IntegerPanel) -> Pointer:
                 convert(bits_as(group.codes(*divmod(step, 2), 0), "int8"), "float32"),
                 step * packing.parts // STEPS,
             )
-            scale = group.scales[part][0]
+            scale = group.scale(part, 0)
             weights = fma(codes, scale, group.offsets[part][0]) if group.offsets else multiply(codes, scale)
             (values + 4 * (GROUP * number + 4 * step)).store(weights)
     return values

@@ -3,12 +3,12 @@
 Integer sums are exact, so each set may take them in any order.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from precast.compiler.kernels.builder import Expr
 from precast.compiler.kernels.cpu import activations
-from precast.compiler.kernels.cpu.builder import Builder, Pointer, intrinsic
+from precast.compiler.kernels.cpu.builder import Builder, Pointer, Register, intrinsic
 from precast.compiler.kernels.cpu.primitives import bits_as, constant, convert, like, select, shuffle, splat, vector
 
 Codes = Callable[[Expr, int, int], Expr]
@@ -16,6 +16,11 @@ Codes = Callable[[Expr, int, int], Expr]
 
 Dots = list[list[Expr]]
 """int32 sums [token][vector]"""
+
+Levels = Sequence[Sequence[Expr]]
+"""Small positive int32 [half of a block][vector]"""
+
+_HALVES = (range(2), range(2, 4))
 
 
 @dataclass(frozen=True)
@@ -37,16 +42,31 @@ class InstructionSet:
         and otherwise 7. Activations are within 127.
         """
         sums = [[builder.register(self.start(record, bits)) for _ in range(self.tile_vectors)] for record in records]
+        for total, weights, inputs, _ in self._steps(builder, codes, records, pairs, sums):
+            total.value = self.add(total.value, weights, inputs, bits)
+        return [[self.finish(total.value, bits) for total in row] for row in sums]
+
+    def weighted_dots(self, builder: Builder, codes: Codes, records: Sequence[Pointer], levels: Levels) -> Dots:
+        """Add up the `dots` of a block's two halves, each times its level. The weights are unsigned."""
+        first, second = (self.dots(builder, codes, records, 7, pairs) for pairs in _HALVES)
+        return [
+            [low * of_low + high * of_high for low, high, of_low, of_high in zip(*halves, *levels, strict=True)]
+            for halves in zip(first, second, strict=True)
+        ]
+
+    def _steps(
+        self, builder: Builder, codes: Codes, records: Sequence[Pointer], pairs: range, sums: list[list[Register]]
+    ) -> Iterator[tuple[Register, Expr, Expr, int]]:
+        """Yield each sum with a step's weights and inputs, and its vector's number, inside a loop over the pairs."""
         # Unrolled, LLVM finishes one sum before it starts the next, and spills the operands that they share.
         with builder.loop(len(pairs), keep=len(records) > 1) as turn:
             pair = turn + pairs.start
             for half in range(2):
                 weights = [codes(pair, half, column) for column in range(self.tile_vectors)]
                 for record, row in zip(records, sums, strict=True):
-                    inputs = splat((record + 8 * pair + 4 * half).load("int32"), self.lanes)
-                    for total, weight in zip(row, weights, strict=True):
-                        total.value = self.add(total.value, weight, bits_as(inputs, "int8"), bits)
-        return [[self.finish(total.value, bits) for total in row] for row in sums]
+                    inputs = bits_as(splat((record + 8 * pair + 4 * half).load("int32"), self.lanes), "int8")
+                    for column, total in enumerate(row):
+                        yield total, weights[column], inputs, column
 
     def start(self, record: Pointer, bits: int) -> Expr:
         return constant(0, vector("int32", self.lanes))
@@ -97,6 +117,16 @@ class Avx2(InstructionSet):
 
     def finish(self, total: Expr, bits: int) -> Expr:
         return self._widen(total) if bits == 4 else total
+
+    def weighted_dots(self, builder: Builder, codes: Codes, records: Sequence[Pointer], levels: Levels) -> Dots:
+        """The instruction that widens the products multiplies them too, so the levels cost nothing."""
+        sums = [[builder.register(constant(0, "int32x8")) for _ in range(self.tile_vectors)] for _ in records]
+        for pairs, half in zip(_HALVES, levels, strict=True):
+            twice = [builder.let(bits_as(level | level << like(16, level), "int16")) for level in half]
+            for total, weights, inputs, column in self._steps(builder, codes, records, pairs, sums):
+                products = intrinsic("int16x16", "llvm.x86.avx2.pmadd.ub.sw", bits_as(weights, "int8"), inputs)
+                total.value += intrinsic("int32x8", "llvm.x86.avx2.pmadd.wd", products, twice[column])
+        return [[total.value for total in row] for row in sums]
 
     def look_up(self, table: Sequence[int], codes: Expr) -> Expr:
         return intrinsic("int8x32", "llvm.x86.avx2.pshuf.b", self._table(table), codes)

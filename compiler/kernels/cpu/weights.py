@@ -3,6 +3,7 @@
 Order of summation, for one output. Floats: `total = fma(weight, input, total)`, column by column.
 Integers: block by block, `total = fma(dot, weight_scale * input_scale, total)` for each scale of the block, with
 an exact `dot`, and then for unsigned codes `total = fma(-minimum, input_scale * sum_of_input_codes, total)`.
+A grid's two scales in a block are small multiples of one, so they go into the exact `dot`.
 """
 
 import math
@@ -15,7 +16,7 @@ from precast.compiler.kernels.builder import Expr, quotient
 from precast.compiler.kernels.cpu import activations
 from precast.compiler.kernels.cpu.builder import Builder, Pointer, Register, index
 from precast.compiler.kernels.cpu.grids import GridExpander, Lines
-from precast.compiler.kernels.cpu.instructions import Codes, InstructionSet
+from precast.compiler.kernels.cpu.instructions import Codes, InstructionSet, Levels
 from precast.compiler.kernels.cpu.primitives import (
     bits_as,
     constant,
@@ -79,6 +80,13 @@ class Group:
     """[part of the group][vector]"""
     offsets: Sequence[Sequence[Expr]]
     """Like `scales`, or empty for signed codes."""
+    levels: Levels = ()
+    """Where both parts have one scale, the whole number by which each multiplies it."""
+
+    def scale(self, part: int, column: int) -> Expr:
+        if not self.levels:
+            return self.scales[part][column]
+        return multiply(self.scales[0][column], convert(self.levels[part][column], "float32"))
 
 
 class Panel:
@@ -154,6 +162,7 @@ class IntegerPanel(Panel):
     ) -> None:
         super().__init__(builder, instructions, packing, start, first_row)
         self.range = _code_range(packing)
+        self._weighted = packing.grid is not None and packing.parts == 2
         self._expand = GridExpander(builder, packing, self.lanes, self.vectors, self._stored) if packing.grid else None
         self._row_factors = self._factors(0) if packing.format.row_factors else None
 
@@ -164,7 +173,8 @@ class IntegerPanel(Panel):
         if self.packing.format.bits == 8:
             return self.accumulate
         parts, columns = self.packing.parts, range(self.vectors)
-        lines = STEPS + parts * (1 + (self.range.bits < 8))
+        scales, offsets = 1 if self._weighted else parts, parts * (self.range.bits < 8)
+        lines = STEPS + scales + offsets + parts * self._weighted
         scratch = self.builder.stack(4 * self.rows * lines * self.packing.groups)
 
         def place(number: Expr, line: Expr, column: int) -> Pointer:
@@ -174,13 +184,14 @@ class IntegerPanel(Panel):
             def codes(pair: Expr, half: int, column: int) -> Expr:
                 return place(number, 2 * pair + half, column).load(vector("int32", self.lanes))
 
-            floats = [[place(number, line, at).load(self.floats) for at in columns] for line in range(STEPS, lines)]
-            return Group(codes, floats[:parts], floats[parts:])
+            rest = [[place(number, line, at).load(self.floats) for at in columns] for line in range(STEPS, lines)]
+            levels = [[bits_as(each, "int32") for each in line] for line in rest[scales + offsets :]]
+            return Group(codes, rest[:scales], rest[scales : scales + offsets], levels)
 
         with self.builder.loop(self.packing.groups) as number:
             group = self.group(number)
             codes = [[group.codes(*divmod(step, 2), column) for column in columns] for step in range(STEPS)]
-            for line, values in enumerate([*codes, *group.scales, *group.offsets]):
+            for line, values in enumerate([*codes, *group.scales, *group.offsets, *group.levels]):
                 for column, value in enumerate(values):
                     place(number, line, column).store(value)
         return lambda *arguments: self._accumulate(read, *arguments)
@@ -203,6 +214,8 @@ class IntegerPanel(Panel):
             offsets = [levels(packing.parts + part) for part in range(packing.parts)]
         else:
             offsets = [[builder.let(multiply(scale, span.first)) for scale in part] for part in scales if span.bits < 8]
+        if self._weighted:
+            return Group(partial(self._codes, line), factors, offsets, [self._nibbles(at, headers) for at in range(2)])
         return Group(partial(self._codes, line), scales, offsets)
 
     def _block(self, number: Expr) -> Expr:
@@ -229,9 +242,12 @@ class IntegerPanel(Panel):
         """Read one of a block's scales or minimums, before any factor."""
         packing = self.packing
         if packing.level_type == "nibble":
-            nibbles = [header >> like(4 * array, header) & like(15, header) for header in headers]
-            return [convert(each + each + like(1, each) if packing.grid else each, "float32") for each in nibbles]
+            return [convert(each, "float32") for each in self._nibbles(array, headers)]
         return self._read_floats(block + array * TILE_ROWS * packing.level_bits // 8, packing.level_type)
+
+    def _nibbles(self, array: int, headers: Sequence[Expr]) -> list[Expr]:
+        nibbles = [header >> like(4 * array, header) & like(15, header) for header in headers]
+        return [each + each + like(1, each) if self.packing.grid else each for each in nibbles]
 
     def _factors(self, offset: Expr) -> list[list[Expr]]:
         """Read the factors of the scales, and those of the minimums with their sign turned."""
@@ -274,7 +290,10 @@ class IntegerPanel(Panel):
             records = [builder.pin(row + number * activations.RECORD_BYTES) for row in inputs]
             for part, scales in enumerate(group.scales):
                 steps = range(part * pairs, (part + 1) * pairs)
-                dots = self.instructions.dots(builder, group.codes, records, self.range.bits, steps)
+                if group.levels:
+                    dots = self.instructions.weighted_dots(builder, group.codes, records, group.levels)
+                else:
+                    dots = self.instructions.dots(builder, group.codes, records, self.range.bits, steps)
                 for record, row_dots, row_totals in zip(records, dots, totals, strict=True):
                     input_scale = (record + activations.SCALE).load("float32")
                     for total, dot, scale in zip(row_totals, row_dots, scales, strict=True):
