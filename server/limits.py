@@ -30,6 +30,8 @@ WORD_BYTES = 2**22
 """Of text with no white space, or with nothing else. The tokenizer needs 45 times a word's size in memory."""
 TEXT_CHARACTERS = 2**24
 """Of text that is detokenized, or echoed in all the choices together."""
+MESSAGES = 2**15
+"""Of a chat, or items of its input. Each costs several objects, and a pass of the template."""
 TOOLS = 256
 GRAMMAR_BYTES = 2**19
 """Covers a schema, a regex, a grammar, or all the tools' schemas together."""

@@ -161,4 +161,7 @@ def _decode(data: bytes) -> Document:
         raise RequestError("The body must be a JSON object.")
     if brackets > limits.NESTING:
         check_nesting(document)
+    for name in ("messages", "input"):
+        if isinstance(listed := document.get(name), list):
+            limits.check_size(f"The length of {name}", len(listed), limits.MESSAGES, name)
     return document

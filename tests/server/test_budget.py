@@ -86,12 +86,13 @@ def test_small_request_starts_before_any_answer_of_a_large_one_ends(capped, crow
 
 
 def test_limits_are_true_from_both_sides(scripted, monkeypatch):
-    for name, limit in {"TEXT_TOKENS": 50, "TEXT_CHARACTERS": 100, "GENERATED_LOGPROBS": 60}.items():
+    for name, limit in {"TEXT_TOKENS": 50, "TEXT_CHARACTERS": 100, "GENERATED_LOGPROBS": 60, "MESSAGES": 9}.items():
         monkeypatch.setattr(limits, name, limit)
     scripted.model.script = "x" * 40
     the = scripted.model.tokenizer.encode(" the")
     sized = [
         ("/tokenize", 50, lambda size: {"content": "x" * size}),
+        ("/apply-template", 9, lambda size: {"messages": HELLO * size}),
         ("/detokenize", 50, lambda size: {"tokens": [50] * size}),
         ("/detokenize", 25, lambda size: {"tokens": the * size}),
         (COMPLETIONS, 50, lambda size: {"prompt": "x" * size, "echo": True, "n": 2}),
