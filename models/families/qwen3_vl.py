@@ -1,7 +1,5 @@
 """The text half of Qwen3-VL, dense and with experts."""
 
-from dataclasses import replace
-
 from precast.models.config import ConfigFields
 from precast.models.families.llama import text_half
 from precast.models.families.qwen import Qwen3, Qwen3Moe
@@ -30,8 +28,10 @@ class Qwen3VLMoe(Qwen3VL, Qwen3Moe):
 
     defaults = {"max_position_embeddings": 128000, "num_key_value_heads": 16, "num_experts_per_tok": 4}
 
-    def read_experts(self, size_field: str, renormalize: bool) -> ExpertsConfig:
-        return replace(super().read_experts(size_field, renormalize), renormalize=True)
+    def read_experts(
+        self, size_field: str, renormalize: bool, chosen_field: str = "num_experts_per_tok"
+    ) -> ExpertsConfig:
+        return super().read_experts(size_field, True, chosen_field)
 
 
 FAMILIES = {"qwen3_vl": Qwen3VL, "qwen3_vl_moe": Qwen3VLMoe}
