@@ -5,6 +5,7 @@ An op is a subclass of `Op`, with a function beside it that works out its attrib
 
 from precast.models.ops.caches import *  # noqa: F403
 from precast.models.ops.declaration import *  # noqa: F403
+from precast.models.ops.encoders import *  # noqa: F403
 from precast.models.ops.indexer import *  # noqa: F403
 from precast.models.ops.logits import *  # noqa: F403
 from precast.models.ops.matmuls import *  # noqa: F403

@@ -156,17 +156,3 @@ def latent_attention(
     """Causal attention of heads that all share one key. Each gives a mix of latents, `width` values in all."""
     op = LatentAttention(pages, layer, width_of(queries) // pages.head_size, scale)
     return op([queries, pool, *sequences], rows_of(queries, width))
-
-
-class CachelessAttention(Op, frozen=True):
-    """softmax(scale * queries @ keys.T + biases) @ values, for at most `context` tokens that all see each other.
-
-    It reads queries, keys and values, and then each bias [heads, queries, keys].
-    """
-
-    heads: int
-    head_size: int
-    context: int
-    scale: float
-    biases: tuple[tuple[bool, ...], ...]
-    """For each, which of its axes it varies along. The others have an extent of 1."""

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from precast.models.ops import formulas
-from precast.models.ops.declaration import Op, Tensor, Weight, rows_of, width_of
+from precast.models.ops.declaration import Op, Tensor, Weight, fixed_vector, rows_of, width_of
 from precast.models.ops.formulas import Formula
 
-Activation = Literal["silu", "gelu_tanh", "relu2", "sigmoid"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu2", "sigmoid"]
 
 
 @dataclass(frozen=True)
@@ -95,10 +97,12 @@ class LayerNorm(Op, frozen=True):
     row_wise = True
     width: int
     epsilon: float
+    quantized: bool = False
 
 
-def layer_norm(x: Tensor, weight: Weight | Tensor, bias: Weight | Tensor, epsilon: float) -> Tensor:
-    return LayerNorm(width_of(x), epsilon)([x, weight, bias], x.ty)
+def layer_norm(x: Tensor, weight: Weight | Tensor, bias: Weight | Tensor | None, epsilon: float) -> Tensor:
+    shift = fixed_vector(np.zeros(width_of(x))) if bias is None else bias
+    return LayerNorm(width_of(x), epsilon)([x, weight, shift], x.ty)
 
 
 @dataclass(frozen=True)

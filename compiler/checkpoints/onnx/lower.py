@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from tvm import IRModule, relax
+from tvm import IRModule, relax, te
 
 from precast.compiler.checkpoints.onnx.frontend import Imported, import_graph, shape_of
 from precast.compiler.checkpoints.onnx.patterns import (
@@ -35,6 +35,10 @@ def trace_encoder(graph: bytes, context: int) -> Any:
 def _packed(vector: Vector) -> Tensor:
     """A vector stays in the graph, so it is a constant of the library."""
     return relax.const(np.pad(vector, (0, -len(vector) % GROUP)).view(np.uint8), "uint8")
+
+
+def _starts_of_one_sequence(rows: Any) -> Any:
+    return te.compute((2,), lambda edge: (edge * rows.shape[0]).astype("int32"))
 
 
 class _Tracer:
@@ -105,6 +109,7 @@ class _Tracer:
             ordered = source if axes == sorted(axes) else self.builder.emit(relax.op.permute_dims(source, axes))
             _, tokens, heads, head_size = shape = shape_of(ordered)
             operands.append(self.view(ordered, [tokens, heads * head_size]))
+        operands.append(self.builder.emit_te(_starts_of_one_sequence, operands[0]))
         biases = []
         for term in inputs[3:]:
             if term.ty.dtype == "bool":
@@ -113,7 +118,7 @@ class _Tracer:
             extents = [1, 1, 1, *shape_of(term)][-3:]
             operands.append(self.view(term, extents))
             biases.append(tuple(not self.sizes.equal([extent], [1]) for extent in extents))
-        attend = ops.CachelessAttention(heads, head_size, self.sizes.context, match.scale, tuple(biases))
+        attend = ops.CachelessAttention(heads, heads, head_size, match.scale, biases=tuple(biases))
         result = self.view(attend(operands, operands[0].ty), shape)
         return result if match.by_token else self.builder.emit(relax.op.permute_dims(result, BY_TOKEN))
 

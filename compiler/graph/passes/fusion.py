@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from precast.compiler.graph.passes.graph import Graph, Node
 from precast.compiler.graph.passes.quantize import Formats, Quantize
-from precast.models.ops import Elementwise, Experts, Linear, Load, Op, RmsNorm, Tensor
+from precast.models.ops import Elementwise, Experts, LayerNorm, Linear, Load, Op, RmsNorm, Tensor
 
 
 def _is_plain_matmul(node: Node[Op]) -> bool:
@@ -33,7 +33,7 @@ def _joined_inputs(nodes: list[Node[Op]]) -> list[Tensor]:
 
 def fuse_norm_and_quantize(graph: Graph) -> None:
     for node in graph.calls(Quantize):
-        if norm := graph.private_producer(node.inputs[0], RmsNorm):
+        if norm := graph.private_producer(node.inputs[0], RmsNorm, LayerNorm):
             graph.replace([norm, node], [Node(replace(norm.op, quantized=True), norm.inputs, node.outputs)])
 
 

@@ -79,7 +79,7 @@ def head_norm(width: int, head_size: int, epsilon: float, weighted: bool = True)
     return builder.finish()
 
 
-def layer_norm(width: int, epsilon: float) -> PrimFunc:
+def layer_norm(width: int, epsilon: float, quantized: bool) -> PrimFunc:
     builder, tokens = Builder(), size("tokens")
     inputs = builder.tensor("inputs", (tokens, width), "float32")
     weights, biases = builder.vector("weights", width), builder.vector("biases", width)
@@ -95,11 +95,11 @@ def layer_norm(width: int, epsilon: float) -> PrimFunc:
             return builder.let(shuffle([values, constant(0)], [*range(count), *range(LANES + count, 2 * LANES)]))
 
         unit = _over_root_mean_square(builder, centred, width, epsilon)
-        return lambda start, count: fma(
-            unit(start, count), *((each + 4 * start).load(FLOATS) for each in (weights, biases))
+        return lambda start, count: builder.let(
+            fma(unit(start, count), *((each + 4 * start).load(FLOATS) for each in (weights, biases)))
         )
 
-    return _write_rows(builder, tokens, width, False, row)
+    return _write_rows(builder, tokens, width, quantized, row)
 
 
 def _normed(source: Pointer, weights: Pointer | None, width: int, epsilon: float) -> Reader:

@@ -64,6 +64,22 @@ def head_norm(width: int, head_size: int, epsilon: float, weighted: bool = True)
     return builder.finish()
 
 
+def layer_norm(width: int, epsilon: float, quantized: bool) -> PrimFunc:
+    builder, tokens = Builder(), size("tokens")
+    inputs = builder.tensor("inputs", (tokens, width), "float32")
+    weights, biases = builder.vector("weights", width), builder.vector("biases", width)
+
+    def row(thread: Thread) -> Reader:
+        read, total = (inputs + 4 * width * thread.x).real, builder.register(real(0))
+        with thread.share(width) as column:
+            total.value += read(column)
+        mean = builder.let(divide(thread.across_block(total.value, tirx.Add), width))
+        scaled = _normed(thread, lambda column: builder.let(read(column) - mean), weights.real, width, epsilon)
+        return lambda column: scaled(column) + biases.real(column)
+
+    return _write_rows(builder, tokens, width, quantized, row)
+
+
 def _normed(thread: Thread, read: Reader, weight: Reader, width: int, epsilon: float) -> Reader:
     builder = thread.builder
     squares = builder.register(real(0))

@@ -9,9 +9,9 @@ from precast.runtime.errors import CompileError
 
 NO_KERNEL = {
     "x86-64": {"summarize", "attend_splits", "merge_splits", "summarize_stretches", "merge_summaries"},
-    "metal": {"attention", "summarize", "log_softmax", "top_k", "exp", "layer_norm", "cacheless_attention"},
+    "metal": {"attention", "summarize", "log_softmax", "top_k", "exp"},
 }
-"""A GPU's passes replace the first two, its summaries stand for the next three, and it runs no encoder."""
+"""A GPU's passes replace the first two, and its summaries stand for the next three."""
 
 
 @pytest.mark.parametrize("name", NO_KERNEL)

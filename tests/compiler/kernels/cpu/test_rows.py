@@ -71,7 +71,7 @@ def test_layer_norm_of_rows_far_from_zero():
     inputs, (weights, biases) = RANDOM[0] + 50, RANDOM[1, :2]
     exact = inputs.astype(np.float64)
     expected = (exact - exact.mean(1, keepdims=True)) / np.sqrt(exact.var(1, keepdims=True) + 0.01) * weights + biases
-    kernel = Kernel(lambda _: rows.layer_norm(113, 0.01))
+    kernel = Kernel(lambda _: rows.layer_norm(113, 0.01, False))
     found = kernel(inputs, encode_vector(weights), encode_vector(biases), outputs=floats(37, 113))
     np.testing.assert_allclose(found, expected, atol=3e-5)
 

@@ -17,6 +17,7 @@ def run(gpu):
     kernels = {f"formula_{name}": rows.elementwise(op) for name, (op, _) in formulas.CASES.items()}
     kernels["take_rows"] = rows.take_rows(WIDTH)
     kernels["norm"] = rows.rms_norm(WIDTH, 1e-5, False)
+    kernels["layer_norm"] = rows.layer_norm(WIDTH, 1e-5, False)
     kernels["stretches"] = logits.summarize_stretches(VOCABULARY, TOP_K)
     return gpu.load(kernels | {"merge": logits.merge_summaries(3, TOP_K)})
 
@@ -31,6 +32,13 @@ def test_norm_matches_numpy_and_turns_an_overflow_into_nan(run):
     expected = x / np.sqrt(np.mean(np.square(x, dtype=float), axis=1, keepdims=True) + 1e-5) * weights
     np.testing.assert_allclose(found[:3], expected[:3], rtol=1e-5)
     assert np.isnan(found[3]).all()
+
+
+def test_layer_norm_matches_numpy(run):
+    x, weights, biases = random(0, 3, WIDTH) + 5, random(1, WIDTH), random(2, WIDTH)
+    found = run("layer_norm", x, encode_vector(weights), encode_vector(biases), unset(3, WIDTH))[-1]
+    centred = x - x.mean(axis=1, keepdims=True, dtype=float)
+    np.testing.assert_allclose(found, centred / centred.std(axis=1, keepdims=True) * weights + biases, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", formulas.CASES)
