@@ -23,6 +23,7 @@ from precast.server.http.access import KEY_VARIABLE, Access, is_loopback, read_k
 from precast.server.http.listener import listen, serve, url_of
 from precast.server.http.queue import GRACE_PERIOD, MAX_QUEUE, RequestQueue
 from precast.server.local import LocalClient
+from precast.server.registry import Registry
 from precast.server.served import EngineClient, ServedModel
 from precast.server.startup import prepare_process, read_template
 
@@ -152,7 +153,7 @@ def command(
             if model.prompter and model.generates:
                 _say(f"Dialect  {model.prompter.dialect.describe()}")
             queue = RequestQueue(max_queue)
-            app = create_app(engine, model, queue, access)
+            app = create_app(Registry.of(engine, model), queue, access)
             prepare_process()
             if not loopback and api_key is None:
                 _say(f"Warning: anyone who can reach this address can use it. Set --api-key or {KEY_VARIABLE}.")

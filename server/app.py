@@ -13,15 +13,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from precast.runtime.errors import RequestError
 from precast.server.errors import ApiError, json_response
 from precast.server.http.access import Access, Guard
-from precast.server.http.endpoint import Endpoint, Service, Translate
+from precast.server.http.endpoint import Endpoint, Post, Service, require_health
 from precast.server.http.queue import RequestQueue, shutting_down
 from precast.server.metrics import Metrics, Monitor
 from precast.server.protocols import anthropic, chat, completions, embeddings, infill, responses, tokens
 from precast.server.protocols.fields import Document
-from precast.server.served import EngineClient, Remote, ServedModel
+from precast.server.registry import Choice, Registry
+from precast.server.served import EngineClient, Remote
 from precast.server.workers import Workers
 
 _PAGE_FILES = {
@@ -35,69 +35,59 @@ _PAGE_HEADERS = {
     "Cache-Control": "no-cache",
 }
 
-
-def _no_generation(data: bytes, model: ServedModel) -> Document:
-    raise RequestError(f"{model.name} is an encoder, and generates no text. Use /v1/embeddings.", "model")
-
-
-def _no_embeddings(data: bytes, model: ServedModel) -> Document:
-    raise RequestError(f"{model.name} generates text, and gives no embeddings. Serve an ONNX encoder.", "model")
-
-
-_GENERATING_ROUTES: dict[str, Translate] = {
-    "/v1/chat/completions": chat.create,
-    "/v1/completions": completions.create,
-    "/v1/responses": responses.create,
-    "/v1/responses/input_tokens": responses.input_tokens,
-    "/v1/messages": anthropic.create,
-    "/v1/messages/count_tokens": anthropic.count_tokens,
-    "/infill": infill.create,
-    "/apply-template": chat.apply_template,
-}
-_POST_ROUTES: dict[str, Translate] = {
-    **_GENERATING_ROUTES,
-    "/v1/embeddings": embeddings.create,
-    "/tokenize": tokens.tokenize,
-    "/detokenize": tokens.detokenize,
+_POST_ROUTES = {
+    "/v1/chat/completions": Post(chat.create, "completion"),
+    "/v1/completions": Post(completions.create, "completion"),
+    "/v1/responses": Post(responses.create, "completion"),
+    "/v1/responses/input_tokens": Post(responses.input_tokens, "completion"),
+    "/v1/messages": Post(anthropic.create, "completion"),
+    "/v1/messages/count_tokens": Post(anthropic.count_tokens, "completion"),
+    "/infill": Post(infill.create, "completion"),
+    "/apply-template": Post(chat.apply_template, "completion"),
+    "/v1/embeddings": Post(embeddings.create, "embedding"),
+    "/tokenize": Post(tokens.tokenize),
+    "/detokenize": Post(tokens.detokenize),
 }
 
 
-def create_app(engine: EngineClient, model: ServedModel, queue: RequestQueue, access: Access) -> Starlette:
-    service = Service(engine, model, queue, Workers())
-    metrics, card = Metrics(engine), _model_card(model)
-    posts = _POST_ROUTES | ({} if model.generates else dict.fromkeys(_GENERATING_ROUTES, _no_generation))
-    if not model.embeds:
-        posts["/v1/embeddings"] = _no_embeddings
+def create_app(registry: Registry, queue: RequestQueue, access: Access) -> Starlette:
+    service, metrics, created = Service(registry, queue, Workers()), Metrics(registry), int(time.time())
+
+    def engines() -> list[EngineClient]:
+        return [entry.running.engine for entry in registry.entries if entry.running]
 
     async def health(request: Request) -> Response:
-        service.require_health()
+        if registry.lone and registry.lone.running:
+            require_health(registry.lone.running.engine)
         if queue.draining:
             raise shutting_down()
-        if engine.stalled or service.workers.stalled:
+        if service.workers.stalled or any(engine.stalled for engine in engines()):
             raise ApiError(503, "The server is stuck on earlier work. Restart it if this lasts.", code="stalled")
-        if isinstance(engine, Remote) and not await engine.poll():
-            raise ApiError(503, "No replica is running. Requests wait for Ray to start one.", code="no_replica")
+        for engine in engines():
+            if isinstance(engine, Remote) and not await engine.poll():
+                raise ApiError(503, "No replica is running. Requests wait for Ray to start one.", code="no_replica")
         return json_response({"status": "ok"})
 
     async def list_models(request: Request) -> Response:
-        page = {"has_more": False, "first_id": model.name, "last_id": model.name}
-        return json_response({"object": "list", "data": [card], **page})
+        cards = [_describe(choice, created) for choice in registry.choices]
+        page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+        return json_response({"object": "list", "data": cards, **page})
 
     async def get_model(request: Request) -> Response:
-        if request.path_params["name"] != model.name:
-            raise ApiError(404, f"This server has one model, {model.name!r}.", code="model_not_found")
-        return json_response(card)
+        return json_response(_describe(registry.find(request.path_params["name"]), created))
 
     async def describe_tokenizer(request: Request) -> Response:
-        return json_response(tokens.tokenizer_info(model))
+        async with registry.use(registry.choose(request.query_params.get("model"))) as running:
+            return json_response(tokens.tokenizer_info(running.model))
 
     async def report(request: Request) -> Response:
-        if isinstance(engine, Remote):
-            await engine.poll()
+        for engine in engines():
+            if isinstance(engine, Remote):
+                await engine.poll()
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     routes = [
-        *(Route(path, partial(Endpoint, service, translate), methods=["POST"]) for path, translate in posts.items()),
+        *(Route(path, partial(Endpoint, service, post), methods=["POST"]) for path, post in _POST_ROUTES.items()),
         Route("/health", health),
         Route("/v1/models", list_models),
         Route("/v1/models/{name:path}", get_model),
@@ -116,20 +106,24 @@ def create_app(engine: EngineClient, model: ServedModel, queue: RequestQueue, ac
     )
 
 
-def _model_card(model: ServedModel) -> Document:
-    """Describe the model with OpenAI's fields and Anthropic's, since both ask at one route."""
-    now = time.time()
+def _describe(choice: Choice, created: int) -> Document:
+    """Describe a model with OpenAI's fields and Anthropic's, since both ask at one route."""
+    entry, card = choice.entry, choice.entry.card
     return {
-        "id": model.name,
+        "id": choice.name,
         "object": "model",
-        "created": int(now),
+        "created": created,
         "owned_by": "precast",
-        "max_model_len": model.context,
+        "max_model_len": card.context,
         "type": "model",
-        "display_name": model.name,
-        "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(now)),
+        "display_name": choice.name,
+        "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(created)),
         "lifecycle": "active",
-        "max_input_tokens": model.context,
+        "max_input_tokens": card.context,
+        "parent": card.name if choice.adapter else None,
+        "state": entry.state,
+        "error": entry.error,
+        "abilities": card.abilities,
     }
 
 

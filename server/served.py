@@ -1,13 +1,14 @@
-"""All that the server knows of the model behind it: its description, and the interface that runs it."""
+"""All that the server knows of a model behind it: its description, and the interface that runs it."""
 
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, Self, runtime_checkable
 
 from prometheus_client.core import Metric
 
 from precast.runtime.bundle.manifest import Manifest
+from precast.runtime.chat.dialects.dialect import Dialect
 from precast.runtime.chat.infill import Infiller
 from precast.runtime.chat.prompts import Prompter
 from precast.runtime.chat.template import ChatTemplate
@@ -16,6 +17,40 @@ from precast.runtime.engine.pooling import Vector
 from precast.runtime.errors import RequestError
 from precast.runtime.request import EngineStats, Request, Sampling, TokenEvent
 from precast.server import limits
+
+Ability = Literal["completion", "chat", "tools", "reasoning", "vision", "embedding", "rerank"]
+
+_LACKING: dict[Ability, str] = {
+    "completion": "is an encoder, and generates no text. Use /v1/embeddings.",
+    "embedding": "generates text, and gives no embeddings. Serve an ONNX encoder.",
+}
+"""The refusal for each ability that a route needs."""
+
+
+def abilities_of(manifest: Manifest, dialect: Dialect | None) -> tuple[Ability, ...]:
+    """Return what a model can do. `dialect` is None where it has no chat template."""
+    generates = manifest.components.decoder is not None
+    has: dict[Ability, object] = {
+        "completion": generates,
+        "chat": generates and dialect,
+        "tools": generates and dialect and dialect.declares_tools,
+        "reasoning": generates and dialect and dialect.reasoning,
+        "embedding": manifest.components.text_encoder,
+    }
+    return tuple(ability for ability, present in has.items() if present)
+
+
+class Card(NamedTuple):
+    """What is known of a model whether or not it is loaded."""
+
+    name: str
+    context: int
+    abilities: tuple[Ability, ...]
+    """There are none for a bundle that could not be read, whose requests get that error."""
+
+    def require(self, ability: Ability) -> None:
+        if self.abilities and ability not in self.abilities:
+            raise RequestError(f"{self.name} {_LACKING[ability]}", "model")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,8 +62,9 @@ class ServedModel:
     prompter: Prompter | None
     context: int
     default_sampling: Sampling
-    generates: bool = True
-    embeds: bool = False
+    abilities: tuple[Ability, ...] = ("completion", "chat")
+    adapter: str | None = None
+    """The adapter that the request's `model` chose."""
     special_tokens: Mapping[str, str] = field(default_factory=dict)
     chat_template: str | None = None
 
@@ -53,11 +89,21 @@ class ServedModel:
             prompter=prompter,
             context=context,
             default_sampling=Sampling(**manifest.text.sampling_defaults),  # type: ignore[arg-type]
-            generates=manifest.components.decoder is not None,
-            embeds=manifest.components.text_encoder is not None,
+            abilities=abilities_of(manifest, prompter.dialect if prompter else None),
             special_tokens=manifest.text.special_tokens,
             chat_template=template,
         )
+
+    @property
+    def card(self) -> Card:
+        return Card(self.name, self.context, self.abilities)
+
+    @property
+    def generates(self) -> bool:
+        return "completion" in self.abilities
+
+    def with_adapter(self, adapter: str | None) -> Self:
+        return self if adapter is None else replace(self, name=adapter, adapter=adapter)
 
     @cached_property
     def infiller(self) -> Infiller:

@@ -18,6 +18,7 @@ from precast.server.batch.files import Line, encode_result
 from precast.server.http.access import Access
 from precast.server.http.queue import RequestQueue
 from precast.server.protocols.fields import Document
+from precast.server.registry import Registry
 from precast.server.served import EngineClient, ServedModel
 
 URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings")
@@ -47,7 +48,7 @@ class Runner:
     def __init__(self, engine: EngineClient, model: ServedModel, seed: int) -> None:
         self._engine, self._seed = engine, seed
         # It is `run` that limits the work in hand, so the queue never has to refuse.
-        self._app = create_app(engine, model, RequestQueue(2 * RUNNING_LINES * limits.ANSWERS), Access())
+        self._app = create_app(Registry.of(engine, model), RequestQueue(2 * RUNNING_LINES * limits.ANSWERS), Access())
 
     async def run(self, lines: Iterable[Line], write: Callable[[bytes], None]) -> None:
         """Answer many lines at once, and write their results in order."""

@@ -5,8 +5,9 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Seque
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
+import msgspec
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
@@ -15,11 +16,12 @@ from precast.runtime.request import TokenEvent
 from precast.server import limits
 from precast.server.errors import ERROR_KEY, ApiError
 from precast.server.http.queue import RequestQueue, Ticket
-from precast.server.metrics import REPLY_KEY
+from precast.server.metrics import MODEL_KEY, REPLY_KEY
 from precast.server.protocols.encoding import encode
-from precast.server.protocols.fields import Document
+from precast.server.protocols.fields import Document, parse
 from precast.server.protocols.replies import Deferred, Reply
-from precast.server.served import EngineClient, ServedModel
+from precast.server.registry import Choice, Registry
+from precast.server.served import Ability, EngineClient, ServedModel
 from precast.server.workers import Workers
 
 Translate = Callable[[bytes, ServedModel], Reply | Deferred | Document]
@@ -43,25 +45,36 @@ _STREAM_HEADERS = [
 ]
 
 
+class Post(NamedTuple):
+    """A route that a model answers."""
+
+    translate: Translate
+    needs: Ability | None = None
+
+
+class _Named(msgspec.Struct):
+    model: str | None = None
+
+
 @dataclass(frozen=True)
 class Service:
     """What all requests share."""
 
-    engine: EngineClient
-    model: ServedModel
+    registry: Registry
     queue: RequestQueue
     workers: Workers
 
-    def require_health(self) -> None:
-        if not self.engine.healthy:
-            raise ApiError(503, "The engine has stopped, and the server must be restarted.", code="engine_stopped")
+
+def require_health(engine: EngineClient) -> None:
+    if not engine.healthy:
+        raise ApiError(503, "The engine has stopped, and the server must be restarted.", code="engine_stopped")
 
 
 class Endpoint:
     """One POST. Like Starlette's `HTTPEndpoint`, it is made for a request and then awaited."""
 
-    def __init__(self, service: Service, translate: Translate, scope: Scope, receive: Receive, send: Send) -> None:
-        self._translate = translate
+    def __init__(self, service: Service, post: Post, scope: Scope, receive: Receive, send: Send) -> None:
+        self._post = post
         self._service = service
         self._scope = scope
         self._receive = receive
@@ -80,7 +93,8 @@ class Endpoint:
                 body = await self._read_body(ticket)
                 watcher = asyncio.create_task(self._watch(ticket))
                 try:
-                    await self._answer(body, ticket)
+                    async with self._service.registry.use(await self._choose(body)) as running:
+                        await self._answer(body, ticket, *running)
                 finally:
                     watcher.cancel()
         except Exception as error:
@@ -116,17 +130,27 @@ class Endpoint:
             pass
         ticket.interrupt(ApiError(HUNG_UP, "The client hung up, or stopped reading."))
 
-    async def _answer(self, body: bytes, ticket: Ticket) -> None:
+    async def _choose(self, body: bytes) -> Choice:
+        """Find the request's model, and refuse one that cannot answer before it is loaded."""
+        registry, needs = self._service.registry, self._post.needs
+        name = None if registry.lone else await self._service.workers.run(lambda: _model_named(body), len(body))
+        choice = registry.choose(name, needs)
+        self._scope[MODEL_KEY] = choice.name
+        if needs:
+            choice.entry.card.require(needs)
+        return choice
+
+    async def _answer(self, body: bytes, ticket: Ticket, engine: EngineClient, model: ServedModel) -> None:
         service = self._service
-        reply = await service.workers.run(lambda: self._prepare(body), len(body))
+        reply = await service.workers.run(lambda: self._prepare(body, engine, model), len(body))
         if not isinstance(reply, Reply):
-            await self._write(encode(reply if isinstance(reply, dict) else await reply(service.engine)), last=True)
+            await self._write(encode(reply if isinstance(reply, dict) else await reply(engine)), last=True)
             return
-        service.require_health()
+        require_health(engine)
         service.queue.reserve(ticket, len(reply.answers))
         self._scope[REPLY_KEY] = self._reply = reply
         opened, traffic = False, self._traffic
-        async with aclosing(_read_tokens(service.engine, reply.answers)) as tokens:
+        async with aclosing(_read_tokens(engine, reply.answers)) as tokens:
             async for arrival in tokens:
                 if arrival is None:
                     if reply.stream and traffic == self._traffic:
@@ -140,13 +164,13 @@ class Endpoint:
                     opened = True
         await self._write(reply.closing() if reply.stream else encode(reply.whole()), last=True)
 
-    def _prepare(self, body: bytes) -> Reply | Deferred | Document:
+    def _prepare(self, body: bytes, engine: EngineClient, model: ServedModel) -> Reply | Deferred | Document:
         limits.check_fields(body)
-        reply = self._translate(body, self._service.model)
+        reply = self._post.translate(body, model)
         if isinstance(reply, Reply):
             for answer in reply.answers:
                 if answer.request.choice == 0:
-                    self._service.engine.check(answer.request)
+                    engine.check(answer.request)
         return reply
 
     async def _write(self, pieces: Iterable[bytes], last: bool = False) -> None:
@@ -179,6 +203,14 @@ class Endpoint:
                     await error.response(self._scope)(self._scope, self._receive, self._send)
                 elif self._reply and self._reply.stream:
                     await self._write(self._reply.failure(error), last=True)
+
+
+def _model_named(body: bytes) -> str | None:
+    with suppress(ValueError, RecursionError):
+        return msgspec.json.decode(body, type=_Named).model
+    # Far slower, since it builds the whole body. It forgives what every route does, and words the refusal.
+    limits.check_fields(body)
+    return parse(body, _Named, {}).model
 
 
 async def _read_tokens(

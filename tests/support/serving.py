@@ -24,6 +24,7 @@ from precast.server.app import create_app
 from precast.server.http.access import Access
 from precast.server.http.listener import Server, listen, url_of
 from precast.server.http.queue import RequestQueue
+from precast.server.registry import Registry
 from precast.server.served import ServedModel
 from support import templates
 from support.commands import PRECAST
@@ -182,7 +183,7 @@ def serve_scripted(template=templates.QWEN, max_queue=64, tokenizer=None, **acce
         default_sampling=Sampling(temperature=0.6, top_k=20),
     )
     queue = RequestQueue(max_queue)
-    server = Server(create_app(scripted, model, queue, Access(**access)), queue, 0, lambda: None)
+    server = Server(create_app(Registry.of(scripted, model), queue, Access(**access)), queue, 0, lambda: None)
     with (
         listen("127.0.0.1", 0) as listener,
         contextlib.closing(Clients(url_of(listener))) as clients,

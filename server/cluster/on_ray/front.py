@@ -15,6 +15,7 @@ from precast.server.cluster.on_ray.transport import RayTransport
 from precast.server.cluster.spec import ReplicaSpec
 from precast.server.http.access import Access, read_key
 from precast.server.http.queue import RequestQueue
+from precast.server.registry import Registry
 from precast.server.served import ServedModel
 from precast.server.startup import prepare_process
 
@@ -49,7 +50,7 @@ class FrontEnd:
         engine, model = connect(spec, handle, template, trust_special_tokens)
         # Read here, so that the key is in no argument that Ray stores or shows.
         access = Access(api_key=read_key(None), origins=origins, hosts=hosts)
-        self._app = create_app(engine, model, RequestQueue(max_queue), access)
+        self._app = create_app(Registry.of(engine, model), RequestQueue(max_queue), access)
         prepare_process()
         logging.getLogger("precast").setLevel(logging.INFO)
         logging.getLogger("precast").addHandler(logging.StreamHandler())
