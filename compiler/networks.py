@@ -22,6 +22,8 @@ class DecoderNetwork(msgspec.Struct, frozen=True, tag=True):
 
     config: dict[str, Any]
     kv_dtype: KVType = DEFAULT_KV_DTYPE
+    adapted: tuple[str, ...] = ()
+    """The matrices that some adapter changes."""
 
     def with_cache(self, kv_dtype: KVType) -> "DecoderNetwork":
         return replace(self, kv_dtype=kv_dtype)
@@ -34,7 +36,7 @@ class DecoderNetwork(msgspec.Struct, frozen=True, tag=True):
     def trace(self, device: str) -> Any:
         from precast.compiler.graph.tracing import trace
 
-        return trace(self.define(), self.kv_dtype, on_gpu=device != "cpu")
+        return trace(self.define(), self.kv_dtype, on_gpu=device != "cpu", adapted=self.adapted)
 
     def describe(self, device: str) -> Components:
         from precast.compiler.graph.tracing import cache_groups, limits

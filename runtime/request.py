@@ -116,6 +116,8 @@ class Request:
     """Report each token's logprob, with this many of the likeliest tokens beside it."""
     score_prompt: bool = False
     cache_salt: str = ""
+    adapter: str = ""
+    """The name of one of the bundle's adapters, or nothing for the base model."""
     constraint: Constraint | None = None
     call: int | None = field(default=None, compare=False, repr=False)
     """Shared by the requests of one call, which the scheduler treats as one client. It changes no token."""

@@ -6,6 +6,7 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
+from precast.compiler.graph.passes.adapt import ADAPTED
 from precast.compiler.kernels.gpu.logits import summary_size
 from precast.compiler.kernels.layouts import PAGE_TOKENS, PageLayout, state_bytes
 from precast.models import ops
@@ -54,6 +55,7 @@ class Signature:
     def __init__(self) -> None:
         self.parameters: list[Tensor] = []
         self.bounds: dict[str, int] = {}
+        self.attributes: dict[str, Any] = {}
 
     def size(self, name: str, bound: int | None = None) -> Any:
         if bound is not None:
@@ -93,20 +95,29 @@ class Signature:
                 )
                 step.paged |= {cache: (paged, place) for place, cache in enumerate(group.caches)}
 
+    def add_adapters(self, matrices: Sequence[str], tokens: Any, rows: Any) -> None:
+        """Add the parameters with which the pass `add_adapters` will adapt some matrices."""
+        self.attributes[ADAPTED] = list(matrices)
+        self.tensor("adapters", (tokens,))
+        self.tensor("output_adapters", (rows,))
+        self.tensor("adapter_pool", (self.size("adapter_bytes"),), "uint8")
+
     def trace(self, name: str, body: Callable[[], Tensor]) -> Any:
         builder = relax.BlockBuilder()
         attributes = {"tir_var_upper_bound": self.bounds, "relax.memory_plan_dynamic_func_output": True}
-        with builder.function(name, self.parameters, attributes):
+        with builder.function(name, self.parameters, attributes | self.attributes):
             builder.emit_func_output(body())
         return builder.get()
 
 
-def trace_step(model: Decoder, kv_dtype: KVType) -> Any:
+def trace_step(model: Decoder, kv_dtype: KVType, adapted: Sequence[str] = ()) -> Any:
     signature, bounds = Signature(), limits(model)
     count = signature.size("tokens", bounds.step_tokens)
     tokens = signature.tensor("token_ids", (count,))
     step = signature.sequences(count)
     rows = signature.tensor("output_rows", (signature.size("rows", bounds.step_tokens),))
+    if adapted:
+        signature.add_adapters(adapted, count, rows.ty.shape[0])
     signature.add_pools(step, model, kv_dtype)
     return signature.trace("step", lambda: ops.take_rows(model.forward(tokens, step), rows))
 
@@ -170,10 +181,10 @@ def _trace_rotate_keys(number: int, layout: PageLayout, rope: Rope) -> Any:
     return signature.trace(f"rotate_keys{number}", lambda: ops.rotate_keys(pool, slots, distance, rope, pages=layout))
 
 
-def trace(model: Decoder, kv_dtype: KVType, on_gpu: bool = False) -> Any:
+def trace(model: Decoder, kv_dtype: KVType, on_gpu: bool = False, adapted: Sequence[str] = ()) -> Any:
     module = tvm.IRModule()
     sampling = [_trace_summarize(model)] if on_gpu else _trace_sampling(model)
-    for part in (trace_step(model, kv_dtype), trace_head(model), *sampling):
+    for part in (trace_step(model, kv_dtype, adapted), trace_head(model), *sampling):
         module.update(part)
     for number, group in enumerate(model.groups):
         if isinstance(group.contents, Pages):

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from precast.runtime.bundle.files import Contents
-from precast.runtime.bundle.manifest import ABI_VERSION, TOKENIZER, WEIGHTS, Library
+from precast.runtime.bundle.manifest import ABI_VERSION, ADAPTERS, TOKENIZER, WEIGHTS, Library
 from precast.runtime.bundle.on_demand import compile_into_cache, has_compiler
 from precast.runtime.errors import BundleError, CompileError
 from precast.runtime.host import processor
@@ -84,6 +84,11 @@ class Bundle:
     def weights(self) -> list[NDArray[np.uint8]]:
         """Return flat, read-only, aligned views of one mapping, in the order of `manifest.tensors`."""
         return np.split(self._tensor_bytes, np.cumsum([tensor.size for tensor in self.manifest.tensors[:-1]]))
+
+    def constants(self) -> dict[str, NDArray[np.uint8]]:
+        """Return the inputs of `step` that never change, by name."""
+        files = self._contents.files
+        return {"adapter_pool": np.frombuffer(files[ADAPTERS], np.uint8)} if self.manifest.adapters else {}
 
     def lock_weights(self) -> None:
         """Read the weights into memory, and keep them there for as long as they are mapped, but for those `on_disk`."""

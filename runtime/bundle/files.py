@@ -10,6 +10,7 @@ import msgspec
 
 from precast.runtime.bundle import storage
 from precast.runtime.bundle.manifest import (
+    ADAPTERS,
     CHAT_TEMPLATE,
     FORMAT_VERSION,
     MANIFEST,
@@ -145,7 +146,8 @@ class Contents:
             manifest = msgspec.convert(migrate(self._document, read), Manifest)
         except MALFORMED as error:
             self._refuse(f"its {MANIFEST} is not valid ({error})")
-        for name in (WEIGHTS, TOKENIZER, *(library.file for library in manifest.target.libraries)):
+        adapters = [ADAPTERS] if manifest.adapters else []
+        for name in (WEIGHTS, TOKENIZER, *adapters, *(library.file for library in manifest.target.libraries)):
             storage.require_plain_name(self.path, name)
             if name not in manifest.files:
                 self._refuse(f"its {MANIFEST} does not list {name}")

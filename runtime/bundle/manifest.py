@@ -25,6 +25,10 @@ WEIGHTS = "weights.safetensors"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 GRAPH = "graph.onnx"
+ADAPTERS = "adapters.bin"
+
+ADAPTER_UNIT = 64
+"""Bytes. Places and sizes in the adapters' file are counted in these."""
 
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "typical_p", *_PENALTIES)
@@ -151,11 +155,25 @@ class Component(Struct, frozen=True, kw_only=True):
         return self.cache_groups[0].dtype if self.cache_groups else None
 
 
+class Adapter(Struct, frozen=True, omit_defaults=True):
+    """A LoRA adapter that a request may choose. Its factors lie in the adapters' file."""
+
+    name: str
+    rank: int
+    """The largest among its matrices."""
+    start: int
+    size: int
+    """Both count `ADAPTER_UNIT`."""
+    chat_template: str | None = None
+    """The one that it was trained with, if that is not the model's."""
+
+
 class Decoder(Component, frozen=True, kw_only=True):
     """A network that generates text."""
 
     chosen_experts: int = 0
     """How many matrices a token reads of a tensor that has one for each expert."""
+    adapters: tuple[Adapter, ...] = ()
 
 
 class TextEncoder(Component, frozen=True, kw_only=True):
@@ -233,9 +251,23 @@ class Manifest(Struct, frozen=True, kw_only=True):
         return self.components.text_encoder
 
     @property
+    def adapters(self) -> tuple[Adapter, ...]:
+        return self.components.decoder.adapters if self.components.decoder else ()
+
+    def adapter(self, name: object) -> Adapter:
+        """Return the adapter of a name, or raise `RequestError`."""
+        for adapter in self.adapters:
+            if adapter.name == name:
+                return adapter
+        names = ", ".join(adapter.name for adapter in self.adapters)
+        remedy = f"Choose one of {names}" if names else "Give it some with --adapter, or `adapters` in Python"
+        raise RequestError(f"{self.name} has no adapter named {name!r:.80}. {remedy}.", "adapter")
+
+    @property
     def resident_bytes(self) -> int:
         """The size of the weights that the device must hold. A GPU cannot leave any on disk."""
-        return sum(tensor.size for tensor in self.tensors if not tensor.on_disk or self.target.device != "cpu")
+        held = sum(tensor.size for tensor in self.tensors if not tensor.on_disk or self.target.device != "cpu")
+        return held + ADAPTER_UNIT * sum(adapter.size for adapter in self.adapters)
 
     def share_read(self, tensor: Tensor) -> float:
         """Return how much of a tensor one token reads. It reads all of a stack that has a matrix for each head."""

@@ -5,13 +5,17 @@ from hashlib import blake2b
 
 from precast.runtime.request import Request
 
-_EXACT, _APPROXIMATE = b"\x00" * 20, b"\xff" * 20
+_EXACT, _ADAPTED, _APPROXIMATE = b"\x00" * 20, b"\x01" * 20, b"\xff" * 20
 """The parents with which chains of hashes begin."""
 
 
 def root_hash(request: Request) -> bytes:
-    """Hash what all of a request's pages depend on, beside its tokens."""
-    return _hash(_EXACT, request.cache_salt.encode(errors="surrogatepass"))
+    """Hash what all of a request's pages depend on, beside its tokens.
+
+    A name stands for an adapter's weights: a bundle's are fixed, and pages on disk belong to one manifest.
+    """
+    model = _hash(_ADAPTED, request.adapter.encode()) if request.adapter else _EXACT
+    return _hash(model, request.cache_salt.encode(errors="surrogatepass"))
 
 
 def extend_hashes(hashes: list[bytes], request: Request, tokens: "array[int]", page_tokens: int, end: int) -> None:

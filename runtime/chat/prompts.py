@@ -90,6 +90,7 @@ class GenerationOptions:
     logprobs: int | None = None
     score_prompt: bool = False
     cache_salt: str = ""
+    adapter: str = ""
     strict_schema: bool = True
     """Whether a `pattern` of `json_schema` that cannot be enforced is refused, and not left out."""
     json_schema: Schema | None = None
@@ -243,6 +244,7 @@ def _job(
             logprobs=options.logprobs,
             score_prompt=options.score_prompt,
             cache_salt=options.cache_salt,
+            adapter=options.adapter,
             constraint=Constraint(grammar=grammar, reasoning=reasoning) if constrained else None,
             call=call,
         )

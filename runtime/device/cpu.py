@@ -38,12 +38,13 @@ class CpuProgram:
         self._weights = tvm_ffi.convert([as_tensor(weight) for weight in bundle.weights()])
         self.pools = [reserve(count, group.page_bytes) for count, group in zip(pages, groups, strict=True)]
         self._pools = {f"pool{group}": as_tensor(pool) for group, pool in enumerate(self.pools)}
+        self._constants = {name: as_tensor(values) for name, values in bundle.constants().items()}
         self._step, self._head, self._log_softmax, self._top_k, self._exp = map(
             library.function, ("step", "head", "log_softmax", "top_k", "exp")
         )
 
     def step(self, inputs: Mapping[str, Ints]) -> Floats:
-        arguments = {**inputs, **self._pools}
+        arguments = {**inputs, **self._pools, **self._constants}
         return _as_array(self._step(*[arguments[name] for name in self._parameters], self._weights))
 
     def head(self, hidden: Floats) -> Floats:

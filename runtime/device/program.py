@@ -29,6 +29,7 @@ class Program(Protocol):
 
         `inputs` has each parameter that the manifest lists, but for the pools and the weights: `token_ids[T]`,
         `positions[T]`, `query_starts[S + 1]`, `kv_lengths[S]`, `output_rows[R]`, and each cache group's indices.
+        With adapters, `adapters[T]` and `output_adapters[R]` say where each row's begins in the pool, or are 0.
         """
 
     def head(self, hidden: Any) -> Any:

@@ -10,7 +10,7 @@ MOST_STOP_TOKENS = 256
 
 class Admission:
     def __init__(self, manifest: Manifest, tokenizer: Tokenizer, context: int) -> None:
-        self.context = context
+        self.context, self._manifest = context, manifest
         self.vocabulary = min(tokenizer.size, manifest.main.vocab_size)
         self.top_logprobs = manifest.main.limits.top_k
         self._good_prompt: tuple[int, ...] = ()
@@ -45,5 +45,7 @@ class Admission:
             check_range("logprobs", request.logprobs, 0, self.top_logprobs)
         check_range("seed", request.seed, -(2**63), 2**64 - 1)
         check_range("choice", request.choice, 0, 2**63 - 1)
+        if request.adapter != "":
+            self._manifest.adapter(request.adapter)
         if not isinstance(request.cache_salt, str):
             raise RequestError("cache_salt must be a string.", "cache_salt")

@@ -24,6 +24,7 @@ class Executor:
         self.groups = decoder.cache_groups
         self.limits = decoder.limits
         self._vocab_size = decoder.vocab_size
+        self._adapters = {adapter.name: adapter.start for adapter in decoder.adapters}
         self._names: dict[Manager, list[tuple[str, int]]] = {}
         """The parameters that each manager fills, with the place of each among its indices."""
         for index, group in enumerate(self.groups):
@@ -114,6 +115,11 @@ class Executor:
             # A step has at least one output, needed or not.
             "output_rows": np.frombuffer(rows or array("i", [0]), INT32),
         }
+        if self._adapters:
+            # A draft model has none of the large model's adapters, and drafts without them.
+            starts = [self._adapters.get(chunk.sequence.request.adapter, 0) for chunk in chunks]
+            inputs["adapters"] = np.repeat(np.array(starts, INT32), [chunk.end - chunk.start for chunk in chunks])
+            inputs["output_adapters"] = inputs["adapters"][inputs["output_rows"]]
         for manager, names in self._names.items():
             indices = manager.indices(chunks, max(kv_lengths))
             for name, place in names:

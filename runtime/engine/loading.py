@@ -41,6 +41,8 @@ def load(bundle: Bundle, settings: EngineSettings, tokenizer: Tokenizer, memory:
     elif draft:
         _check_draft(bundle, draft, tokenizer, vocabulary)
         bundles.append(draft)
+    if manifest.adapters:
+        notes.append(f"Adapters {', '.join(f'{each.name} (rank {each.rank})' for each in manifest.adapters)}")
     can_shift = all(group.can_shift for each in bundles for group in each.manifest.decoder.cache_groups)
     if settings.cache_reuse:
         notes.append(

@@ -9,6 +9,7 @@ from tvm import relax
 from tvm.relax import transform
 
 from precast.compiler.formats import order_name
+from precast.compiler.graph.passes.adapt import add_adapters, is_adapted
 from precast.compiler.graph.passes.fusion import fuse_epilogues, fuse_norm_and_quantize, merge_projections
 from precast.compiler.graph.passes.graph import graph_pass
 from precast.compiler.graph.passes.lower import lower_to_kernels
@@ -21,10 +22,11 @@ from precast.compiler.kernels.backend import Backend
 from precast.runtime.bundle.manifest import Tensor
 
 
-def passes(tensors: Sequence[Tensor], backend: Backend) -> list[Any]:
+def passes(tensors: Sequence[Tensor], backend: Backend, adapted: bool = False) -> list[Any]:
     formats = {tensor.name: tensor.format for tensor in tensors}
     return [
         graph_pass(select_rows_early),
+        *([graph_pass(add_adapters, list(formats))] if adapted else []),
         *([graph_pass(reorder_inputs, formats)] if any(order_name(name) in formats for name in formats) else []),
         graph_pass(quantize_activations, formats, backend),
         graph_pass(fuse_norm_and_quantize),
@@ -71,7 +73,7 @@ def run_passes(module: Any, tensors: Sequence[Tensor], backend: Backend, dump: P
             (dump / f"{number:02}_{name}.py").write_text(module.script(), encoding="utf-8")
 
     write(0, "traced")
-    for number, step in enumerate(passes(tensors, backend), start=1):
+    for number, step in enumerate(passes(tensors, backend, is_adapted(module)), start=1):
         module = step(module)
         write(number, step.info.name)
     return module
