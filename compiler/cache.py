@@ -214,7 +214,8 @@ def cached_bundle(
 def compiler_fingerprint() -> str:
     """A digest of the code that decides what a bundle holds. A version number would miss an edited checkout."""
     package = Path(__file__).parent.parent
-    files = [file for part in ("compiler", "models") for file in (package / part).rglob("*.*")]
+    files = {file for part in ("compiler", "models") for file in (package / part).rglob("*.*")}
+    files -= set((package / "compiler" / "export").rglob("*.*"))
     digest = hashlib.sha256()
     for file in sorted(files):
         if file.is_file() and "__pycache__" not in file.parts and not file.name.startswith("."):

@@ -3,17 +3,15 @@
 // TVM's own pool gives each thread a fixed share and waits for all of them, so one thread that loses its
 // core stalls every kernel. Here a thread starts on a run of its own, which keeps its reads of the weights
 // sequential, and then takes what others have not begun. Nobody waits for a thread that holds no task.
+// Only the launching thread looks at every run, so a launch's work is linear in the number of threads.
 
-#include <pthread.h>
-#include <sched.h>
 #include <stdatomic.h>
-#include <stdint.h>
-#include <stdlib.h>
-#include <time.h>
 
-#define EXPORT __attribute__((visibility("default")))
-#define STACK_BYTES (16 << 20)      // Kernels unpack weights onto the stack.
-#define SPIN_NANOSECONDS 300000     // Long enough to bridge two steps; after that an idle thread sleeps.
+#include "portable.h"
+#include "pool.h"
+
+#define SPIN_NANOSECONDS 300000  // Long enough to bridge two steps; after that an idle thread sleeps.
+#define MOST_MISSES 4            // A worker stops looking for tasks after this many empty runs in a row.
 
 typedef struct {
   void *barrier;
@@ -22,15 +20,13 @@ typedef struct {
 
 typedef int (*Task)(int number, Launch *launch, void *closure);
 
-struct Pool;
-
 typedef struct {
   _Alignas(128) _Atomic uint64_t run;  // The end in the upper half, the next task in the lower.
-  struct Pool *pool;
-  pthread_t thread;
+  Pool *pool;
+  Thread thread;
 } Worker;
 
-typedef struct Pool {
+struct Pool {
   _Alignas(128) _Atomic uint64_t generation;
   Task task;
   void *closure;
@@ -39,16 +35,21 @@ typedef struct Pool {
   _Alignas(128) _Atomic int sleepers;
   _Atomic int closing;
   int size;
-  pthread_mutex_t lock;
-  pthread_cond_t wake;
+  int stride;  // From one run that a thread tries to the next. It shares no factor with `size`.
+  Mutex lock;
+  Condition wake;
   Worker workers[];
-} Pool;
+};
 
 static _Thread_local Pool *current_pool;
 static _Thread_local int expected_tasks;
 
 // Generated code starts parallel loops through this pointer, which the loader aims at TVM's pool.
-__attribute__((weak)) EXPORT int (*__TVMBackendParallelLaunch)(Task, void *, int);
+#ifdef _WIN32
+extern int (*__TVMBackendParallelLaunch)(Task, void *, int);  // A second definition would not be merged with it.
+#else
+__attribute__((weak)) POOL_API int (*__TVMBackendParallelLaunch)(Task, void *, int);
+#endif
 
 static void relax(void) {
 #if defined(__x86_64__)
@@ -58,59 +59,67 @@ static void relax(void) {
 #endif
 }
 
-static int64_t now(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
-}
-
 static int holds_task(uint64_t run) { return (uint32_t)run < (uint32_t)(run >> 32); }
 
 // A launch cannot end while one of its tasks is held, so its fields are read only after a claim.
 // That makes it harmless for a thread to arrive late, even during the next launch.
-static void work(Pool *pool, int own) {
+static int drain(Pool *pool, Worker *owner) {
   int done = 0;
-  for (int offset = 0; offset < pool->size; offset++) {
-    Worker *owner = &pool->workers[(own + offset) % pool->size];
-    while (holds_task(atomic_load_explicit(&owner->run, memory_order_relaxed))) {
-      uint64_t run = atomic_fetch_add(&owner->run, 1);
-      if (!holds_task(run)) break;
-      pool->task((int)(uint32_t)run, &pool->launch, pool->closure);
-      done++;
-    }
+  while (holds_task(atomic_load_explicit(&owner->run, memory_order_relaxed))) {
+    uint64_t run = atomic_fetch_add(&owner->run, 1);
+    if (!holds_task(run)) break;
+    pool->task((int)(uint32_t)run, &pool->launch, pool->closure);
+    done++;
   }
   if (done) atomic_fetch_add(&pool->finished, done);
+  return done;
+}
+
+static void work(Pool *pool, int own, int most_misses) {
+  for (int tried = 0, misses = 0, at = own; tried < pool->size && misses < most_misses; tried++) {
+    misses = drain(pool, &pool->workers[at]) ? 0 : misses + 1;
+    at = (at + pool->stride) % pool->size;
+  }
+}
+
+// Slow tasks tend to be neighbours, and a long stride brings them help from all over the pool.
+static int stride_for(int size) {
+  for (int stride = size * 3 / 8 + 1;; stride++) {
+    int divisor = stride;
+    for (int rest = size, next; rest; divisor = rest, rest = next) next = divisor % rest;
+    if (divisor == 1) return stride;
+  }
 }
 
 static void await_launch(Pool *pool, uint64_t seen) {
-  int64_t deadline = now() + SPIN_NANOSECONDS;
+  int64_t deadline = nanoseconds() + SPIN_NANOSECONDS;
   for (unsigned turn = 1; atomic_load(&pool->generation) == seen; turn++) {
     relax();
-    if (turn % 64 || now() < deadline) continue;
-    pthread_mutex_lock(&pool->lock);
+    if (turn % 64 || nanoseconds() < deadline) continue;
+    lock(&pool->lock);
     atomic_fetch_add(&pool->sleepers, 1);
-    while (atomic_load(&pool->generation) == seen) pthread_cond_wait(&pool->wake, &pool->lock);
+    while (atomic_load(&pool->generation) == seen) await(&pool->wake, &pool->lock);
     atomic_fetch_sub(&pool->sleepers, 1);
-    pthread_mutex_unlock(&pool->lock);
+    unlock(&pool->lock);
   }
 }
 
 static void announce(Pool *pool) {
   atomic_fetch_add(&pool->generation, 1);
   if (!atomic_load(&pool->sleepers)) return;
-  pthread_mutex_lock(&pool->lock);
-  pthread_cond_broadcast(&pool->wake);
-  pthread_mutex_unlock(&pool->lock);
+  lock(&pool->lock);
+  wake_all(&pool->wake);
+  unlock(&pool->lock);
 }
 
-static void *serve(void *argument) {
+static ThreadResult serve(void *argument) {
   Worker *worker = argument;
   Pool *pool = worker->pool;
   for (uint64_t seen = 0;;) {
     await_launch(pool, seen);
     seen = atomic_load(&pool->generation);
-    if (atomic_load(&pool->closing)) return NULL;
-    work(pool, (int)(worker - pool->workers));
+    if (atomic_load(&pool->closing)) return 0;
+    work(pool, (int)(worker - pool->workers), MOST_MISSES);
   }
 }
 
@@ -128,10 +137,10 @@ static int launch(Task task, void *closure, int unused) {
     atomic_store_explicit(&pool->workers[at].run, end << 32 | first, memory_order_release);
   }
   announce(pool);
-  work(pool, 0);
+  work(pool, 0, pool->size);
   for (unsigned turn = 1; atomic_load(&pool->finished) < tasks; turn++) {
     // The holder of the last task may be waiting for this very core.
-    if (turn % 4096) relax(); else sched_yield();
+    if (turn % 4096) relax(); else yield_core();
   }
   return 0;
 }
@@ -142,34 +151,29 @@ int precast_expect_tasks(int tasks) { return expected_tasks = tasks; }
 // For kernels that cut little work more finely.
 int precast_count_threads(void) { return current_pool ? current_pool->size : 1; }
 
-// The calling thread counts as one of `size`. If the system refuses a thread, the pool is smaller.
-EXPORT Pool *precast_open_pool(int size) {
-  Pool *pool = aligned_alloc(_Alignof(Pool), sizeof(Pool) + (size_t)size * sizeof(Worker));
+Pool *precast_open_pool(int size) {
+  Pool *pool = allocate_aligned(_Alignof(Pool), sizeof(Pool) + (size_t)size * sizeof(Worker));
   if (!pool) return NULL;
-  *pool = (Pool){.size = 1, .lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
+  *pool = (Pool){.size = 1, .lock = MUTEX_INITIALIZER, .wake = CONDITION_INITIALIZER};
   for (int at = 0; at < size; at++) pool->workers[at] = (Worker){.pool = pool};
-  pthread_attr_t attributes;
-  pthread_attr_init(&attributes);
-  pthread_attr_setstacksize(&attributes, STACK_BYTES);
   while (pool->size < size) {
     Worker *worker = &pool->workers[pool->size];
-    if (pthread_create(&worker->thread, &attributes, serve, worker)) break;
+    if (!start_thread(&worker->thread, serve, worker)) break;
     pool->size++;
   }
-  pthread_attr_destroy(&attributes);
+  pool->stride = stride_for(pool->size);
   return pool;
 }
 
-// Kernels that this thread calls from now on use `pool`.
-EXPORT void precast_use_pool(Pool *pool) {
-  __TVMBackendParallelLaunch = launch;
+void precast_use_pool(Pool *pool) {
+  __atomic_store_n(&__TVMBackendParallelLaunch, launch, __ATOMIC_RELAXED);
   current_pool = pool;
 }
 
-EXPORT void precast_close_pool(Pool *pool) {
+void precast_close_pool(Pool *pool) {
   if (current_pool == pool) current_pool = NULL;
   atomic_store(&pool->closing, 1);
   announce(pool);
-  for (int at = 1; at < pool->size; at++) pthread_join(pool->workers[at].thread, NULL);
-  free(pool);
+  for (int at = 1; at < pool->size; at++) join_thread(pool->workers[at].thread);
+  free_aligned(pool);
 }

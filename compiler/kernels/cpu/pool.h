@@ -1,0 +1,19 @@
+// A pool of threads for the kernels of one library.
+
+#pragma once
+
+// A bundle's loader looks these up by name. An export defines this as nothing, and keeps them to itself.
+#ifndef POOL_API
+#define POOL_API __attribute__((visibility("default")))
+#endif
+
+typedef struct Pool Pool;
+
+// The calling thread counts as one of `size`. If the system refuses a thread, the pool is smaller.
+POOL_API Pool *precast_open_pool(int size);
+// Kernels that this thread calls from now on use `pool`.
+POOL_API void precast_use_pool(Pool *pool);
+POOL_API void precast_close_pool(Pool *pool);
+
+// The size of the pool that this thread uses.
+int precast_count_threads(void);
