@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+
 from precast.runtime.errors import BundleError, SettingsError
 
 DRIVER, RUNTIME = "libcuda.so.1", "libcudart.so.13"
@@ -16,6 +18,7 @@ _OLDEST_DRIVER = 13_000
 _MAJOR_VERSION, _MINOR_VERSION = 75, 76
 _NO_DEVICE = 100
 _CAPTURE_ON_THIS_THREAD = 1
+_WITHOUT_TIMING = 2
 _OTHERWISE = "or rebuild the bundle for the CPU with `precast compile BUNDLE --target native`"
 
 
@@ -97,6 +100,25 @@ def check_device(index: int, architectures: Sequence[int]) -> str:
 def _call(name: str, *arguments: object) -> None:
     if status := getattr(load_runtime(), name)(*arguments):
         raise RuntimeError(f"{name} failed with CUDA error {status}")
+
+
+class Pinned:
+    """Host memory that the current device copies by itself, and an event that marks the end of such a copy."""
+
+    def __init__(self, size: int) -> None:
+        address, self._event = ctypes.c_void_p(), ctypes.c_void_p()
+        _call("cudaMallocHost", ctypes.byref(address), ctypes.c_size_t(size))
+        weakref.finalize(self, load_runtime().cudaFreeHost, address).atexit = False
+        _call("cudaEventCreateWithFlags", ctypes.byref(self._event), _WITHOUT_TIMING)
+        weakref.finalize(self, load_runtime().cudaEventDestroy, self._event).atexit = False
+        self.bytes = np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(ctypes.c_uint8)), (size,))
+
+    def mark(self) -> None:
+        _call("cudaEventRecord", self._event, None)
+
+    def wait(self) -> None:
+        """Finish the work that was queued before the last `mark`."""
+        _call("cudaEventSynchronize", self._event)
 
 
 class Graph:

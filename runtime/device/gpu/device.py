@@ -3,6 +3,8 @@
 import ctypes
 import math
 import platform
+import threading
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, cached_property
 from typing import Any
@@ -20,6 +22,16 @@ from precast.runtime.host.tvm_runtime import load_runtime, runtime_library
 
 _EXISTS, _TOTAL_MEMORY, _FREE_MEMORY = 0, 14, 15
 """Of TVM's `DeviceAttrKind`."""
+_STAGING_BUFFERS = 64
+"""TVM's Metal runtime gives one to each copy from the host. Past these, with no wait, it overwrites the first."""
+
+
+class _Staged(threading.local):
+    count = 0
+    """Of Metal's staging buffers, which each thread has a set of, those in use."""
+
+
+_staged = _Staged()
 
 
 @cache
@@ -61,6 +73,8 @@ class Device:
         self.handle = tvm_ffi.device(self.kind, index)
         if not self._attribute(_EXISTS):
             raise SettingsError(f"There is no {self.kind} device {index}. Leave out --device, or choose another.")
+        self.spare_pinned: dict[int, list[cuda.Pinned]] = defaultdict(list)
+        """By size."""
 
     @property
     def identity(self) -> str:
@@ -72,8 +86,7 @@ class Device:
             # The GPU shares the machine's memory, up to a limit that macOS recommends.
             return min(self._attribute(_TOTAL_MEMORY), available_memory())
         try:
-            # The figure is that of this thread's current device.
-            tvm_ffi.get_global_func("__tvm_set_device")(self.handle.dlpack_device_type(), self.index)
+            self._select()
             return self._attribute(_FREE_MEMORY)
         except RuntimeError as error:
             raise self.refuse("cannot be opened", error) from None
@@ -81,6 +94,11 @@ class Device:
     def wait(self) -> None:
         """Finish all queued work, and raise if any of it failed."""
         _runtime("Device_StreamSync")(self.handle, 0)
+        _staged.count = 0
+
+    def pin(self, size: int) -> cuda.Pinned:
+        self._select()
+        return cuda.Pinned(size)
 
     def allocate(self, shape: tuple[int, ...], dtype: str) -> "DeviceArray":
         try:
@@ -93,7 +111,7 @@ class Device:
     def upload(self, values: NDArray[Any]) -> "DeviceArray":
         array = self.allocate(values.shape, values.dtype.name)
         array.write(values)
-        # Metal stages each copy in a buffer of its own until the next wait.
+        # Metal keeps each staging buffer at the size of its largest copy, so large ones must all take the first.
         self.wait()
         return array
 
@@ -115,6 +133,10 @@ class Device:
     def _recording_stream(self) -> int:
         return int(_runtime("Device_StreamCreate")(self.handle))
 
+    def _select(self) -> None:
+        """Make this the calling thread's current device."""
+        tvm_ffi.get_global_func("__tvm_set_device")(self.handle.dlpack_device_type(), self.index)
+
     def _attribute(self, kind: int) -> int:
         return int(_runtime("GetDeviceAttr")(self.handle.dlpack_device_type(), self.index, kind))
 
@@ -126,6 +148,14 @@ class DeviceArray:
         self.device, self.tensor, self.start = device, tensor, start
         self.shape: tuple[int, ...] = tuple(tensor.shape)
 
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(str(self.tensor.dtype))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
     def __len__(self) -> int:
         return self.shape[0]
 
@@ -133,19 +163,34 @@ class DeviceArray:
         start, stop, _ = rows.indices(len(self))
         return self.view((stop - start, *self.shape[1:]), start * math.prod(self.shape[1:]))
 
-    def view(self, shape: tuple[int, ...], start: int = 0) -> "DeviceArray":
-        """Share the elements from the flat index `start` on."""
-        dtype = self.tensor.dtype
-        tensor = _runtime("TVMTensorCreateView")(self.tensor, tvm_ffi.Shape(shape), dtype, start * dtype.itemsize)
+    def view(self, shape: tuple[int, ...], start: int = 0, dtype: str | None = None) -> "DeviceArray":
+        """Share the elements from the flat index `start` on, perhaps as another type."""
+        own = self.tensor.dtype
+        viewed = own if dtype is None else tvm_ffi.dtype(dtype)
+        tensor = _runtime("TVMTensorCreateView")(self.tensor, tvm_ffi.Shape(shape), viewed, start * own.itemsize)
         return DeviceArray(self.device, tensor, self.start + start)
 
+    def as_argument(self) -> "DeviceArray":
+        """Let a CUDA kernel take a view that starts at a multiple of 64 bytes."""
+        return DeviceArray(self.device, tvm_ffi.get_global_func("vm.builtin.ensure_zero_offset")(self.tensor))
+
     def write(self, values: "NDArray[Any] | DeviceArray") -> None:
-        """Queue a copy. The driver has taken a host array's bytes by the time this returns."""
-        source = values.tensor if isinstance(values, DeviceArray) else as_tensor(np.ascontiguousarray(values))
-        _runtime("TVMTensorCopyFromTo")(source, self.tensor)
+        """Queue a copy. The driver has taken a host array's bytes by the time this returns, unless they are pinned."""
+        if isinstance(values, DeviceArray):
+            _runtime("TVMTensorCopyFromTo")(values.tensor, self.tensor)
+            return
+        if self.device.kind == "metal":
+            if _staged.count == _STAGING_BUFFERS:
+                self.device.wait()
+            _staged.count += 1
+        _runtime("TVMTensorCopyFromTo")(as_tensor(np.ascontiguousarray(values)), self.tensor)
+
+    def copy_to(self, values: NDArray[Any]) -> None:
+        """Queue a copy into a host array, which holds it after the next wait."""
+        _runtime("TVMTensorCopyFromTo")(self.tensor, as_tensor(values))
 
     def read(self) -> NDArray[Any]:
-        values = np.empty(self.shape, str(self.tensor.dtype))
-        _runtime("TVMTensorCopyFromTo")(self.tensor, as_tensor(values))
+        values = np.empty(self.shape, self.dtype)
+        self.copy_to(values)
         self.device.wait()
         return values

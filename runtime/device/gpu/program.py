@@ -13,25 +13,12 @@ from precast.runtime.device.arrays import Bytes, Floats, Ints
 from precast.runtime.device.gpu.cuda import Graph
 from precast.runtime.device.gpu.device import Device, DeviceArray
 from precast.runtime.device.gpu.logits import DeviceLogits
+from precast.runtime.device.gpu.transfers import Inputs
 from precast.runtime.device.library import NativeLibrary
 
 GRAPH_TOKENS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
 """A step of up to this many tokens is padded to the next of these sizes, and replayed from a CUDA graph."""
 NARROWEST_TABLE = 64
-
-
-class _Input:
-    """A fixed place on the device for one argument."""
-
-    def __init__(self, device: Device, capacity: int) -> None:
-        self._memory = device.allocate((capacity,), "int32")
-        self._view = self._memory
-
-    def __call__(self, values: Ints) -> Any:
-        if self._view.shape != values.shape:
-            self._view = self._memory.view(values.shape)
-        self._view.write(values)
-        return self._view.tensor
 
 
 class GpuProgram:
@@ -57,12 +44,10 @@ class GpuProgram:
         ]
         self._pools = {f"pool{group}": pool.tensor for group, pool in enumerate(self.pools)}
         table_size = limits.step_sequences * _padded_width(math.ceil(limits.context / groups[0].page_tokens))
-        self._inputs = {
-            name: _Input(device, table_size if _is_table(name) else limits.step_tokens + 1)
-            for name in self._parameters
-            if name not in self._pools
-        }
-        self._operands = [_Input(device, limits.step_tokens + 1) for _ in range(2)]
+        row_bytes = 4 * (limits.step_tokens + 1)
+        names = [name for name in self._parameters if name not in self._pools]
+        self._inputs = Inputs(device, {name: 4 * table_size if _is_table(name) else row_bytes for name in names})
+        self._operands = Inputs(device, {"first": row_bytes, "second": row_bytes})
         """For the functions other than `step`."""
         self._head_input = device.allocate((limits.head_rows, decoder.hidden_size), "float32")
         self._graphs: dict[Hashable, tuple[Graph, DeviceArray]] = {}
@@ -70,6 +55,7 @@ class GpuProgram:
         self._graph_tokens = sizes if device.kind == "cuda" else []
 
     def step(self, inputs: Mapping[str, Ints]) -> DeviceArray:
+        """Queue one copy and the launches, and return without waiting for them."""
         size = next((size for size in self._graph_tokens if size >= len(inputs["token_ids"])), None)
         if size is None:
             return DeviceArray(self.device, self._step(*self._upload(inputs)))
@@ -92,7 +78,7 @@ class GpuProgram:
         logits = DeviceArray(self.device, self._head(hidden.tensor, self._weights))
 
         def summarize(ranks: int, vocabulary: int) -> Ints:
-            wanted = self._operands[0](np.array([ranks, vocabulary], np.int32))
+            wanted = self._operands.send({"first": np.array([ranks, vocabulary], np.int32)})["first"].tensor
             return DeviceArray(self.device, self._summarize(logits.tensor, wanted)).read()
 
         return DeviceLogits(logits, summarize, self._limits.top_k)
@@ -105,14 +91,15 @@ class GpuProgram:
         return result
 
     def edit_pool(self, function: str, group: int, first: Ints, second: Ints) -> None:
-        self._edits[f"{function}{group}"](self.pools[group].tensor, self._operands[0](first), self._operands[1](second))
+        operands = self._operands.send({"first": first, "second": second})
+        self._edits[f"{function}{group}"](self.pools[group].tensor, *(each.tensor for each in operands.values()))
 
     def read_page(self, group: int, page: int) -> Bytes:
         return self.pools[group][page : page + 1].read().ravel()
 
     def write_page(self, group: int, page: int, data: Bytes) -> None:
         self.pools[group][page : page + 1].write(data[None])
-        # Metal stages each copy in a buffer of its own until the next wait.
+        # For the reason that `Device.upload` does.
         self.device.wait()
 
     @contextmanager
@@ -131,7 +118,7 @@ class GpuProgram:
 
     def _upload(self, inputs: Mapping[str, Ints]) -> list[Any]:
         """Return the arguments of a step."""
-        arguments = self._pools | {name: place(inputs[name]) for name, place in self._inputs.items()}
+        arguments = self._pools | {name: place.tensor for name, place in self._inputs.send(inputs).items()}
         return [*(arguments[name] for name in self._parameters), self._weights]
 
 

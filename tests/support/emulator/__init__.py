@@ -1,8 +1,9 @@
 """Runs the generated CUDA and Metal source on the CPU, thread by thread.
 
 For CUDA, `driver.cpp` and `runtime.cpp` stand in for NVIDIA's two libraries, so that a real bundle runs through TVM's
-real CUDA runtime. For Metal, whose runtime exists only on macOS, the device's memory is the CPU's, and the loader of
-a library's Metal module is replaced. It shows what the source means, and nothing about a vendor's compiler or speed.
+real CUDA runtime. For Metal, whose runtime exists only on macOS, `metal.cpp` stands in for that, and the loader of
+a library's Metal module is replaced. Both devices run their queue only when the host waits, so a missing wait shows.
+It shows what the source means, and nothing about a vendor's compiler or speed.
 """
 
 import ctypes
@@ -17,18 +18,24 @@ import zlib
 from pathlib import Path
 
 import tvm_ffi
+import tvm_ffi.libinfo
 
-from precast.runtime.host.tvm_runtime import load_runtime
+from precast.runtime.host.tvm_runtime import load_runtime, runtime_library
 
 HERE = Path(__file__).parent
 SANITIZE = "EMULATED_SANITIZER"
 """Set this variable to build the kernels with AddressSanitizer, whose library must then be preloaded."""
+DOES_NOTHING = "EMULATED_DOES_NOTHING"
+"""Set this variable to 1 for a CUDA device that loads any machine code, runs none, and holds only zeros."""
 
 
 class Counts(ctypes.Structure):
     _fields_ = tuple(
         (name, ctypes.c_int64)
-        for name in ("launches", "graph_launches", "graphs", "bytes_to_host", "allocations", "current_device")
+        for name in (
+            *("launches", "graph_launches", "graphs", "bytes_to_host", "allocations", "current_device"),
+            *("copies_to_device", "waits", "queued", "error"),
+        )
     )
 
 
@@ -61,6 +68,8 @@ def _build_kernels(source, output):
         checks += ["-fsanitize=address,bounds,signed-integer-overflow", "-g1"]
     processor = ["-mf16c", "-mfma"] if platform.machine() == "x86_64" else []
     flags = ["-Og", "-w", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-gnu-unique", *processor, *checks]
+    # A launch may still be queued when its module is dropped.
+    flags += ["-Wl,-z,nodelete"]
     return _build(output, *flags, f"-I{HERE / 'include'}", f"-I{HERE}", "-xc++", "-", source=source)
 
 
@@ -85,7 +94,7 @@ def install_cuda():
 
 def add_cuda_kernels(source, fatbin):
     """Have the driver run `source` whenever it is asked to load `fatbin`."""
-    code = '#include "driver.h"\n' + re.sub(
+    code = '#include "launch.h"\n' + re.sub(
         r"asm(?: volatile)?\((.*?)\);\n", _call_instruction, source, flags=re.DOTALL
     )
     for name, parameters in re.findall(r'extern "C" __global__ void __launch_bounds__\(.*?\) (\w+)\((.*)\) \{', source):
@@ -111,9 +120,17 @@ def _call_instruction(statement):
 
 @functools.cache
 def install_metal():
+    """Give the stand-in to this process, for good, and return its live counts."""
     load_runtime()
-    tvm_ffi.register_global_func("device_api.metal", tvm_ffi.get_global_func("device_api.cpu"))
+    ffi = Path(tvm_ffi.libinfo.find_libtvm_ffi())
+    headers = [runtime_library().parents[1] / "include", *tvm_ffi.libinfo.include_paths()]
+    built = _build(folder() / "libmetal.so", *(f"-I{each}" for each in headers), HERE / "metal.cpp", ffi)
+    library = ctypes.CDLL(str(built), ctypes.RTLD_GLOBAL)
+    library.emulated_metal_device.restype = ctypes.c_void_p
+    device = ctypes.c_void_p(library.emulated_metal_device())
+    tvm_ffi.register_global_func("device_api.metal", lambda: device)
     tvm_ffi.register_global_func("ffi.Module.load_from_bytes.metal", _load_metal_module)
+    return Counts.in_dll(library, "emulated_metal_counts")
 
 
 def read_metal_module(data):
@@ -140,7 +157,8 @@ def read_metal_module(data):
 
 
 def _load_metal_module(data):
-    code = "#include <metal_stdlib>\nstruct Any { int64_t type; void* bits; };\n"
+    code = '#include "launch.h"\n#include <metal_stdlib>\nstruct Any { int64_t type; void* bits; };\n'
+    code += 'extern "C" void emulated_metal_launch(const Launch&);\n'
     for name, (source, buffers, integers, axes) in sorted(read_metal_module(data).items()):
         total = buffers + integers
         arguments = [f"emulator::Argument{{a[{at}]}}" for at in range(buffers)]
@@ -150,11 +168,12 @@ def _load_metal_module(data):
         code += f"""namespace {name}_unit {{
             {source}
             extern "C" int __tvm_ffi_{name}(void*, const Any* given, int count, Any*) {{
-                void* a[{total + len(axes)}];
-                for (int at = 0; at < count; ++at) a[at] = given[at].bits;
-                unsigned extents[] = {{{", ".join(extents)}}};
-                if (!emulator::launch([](void** a) {{ {name}({", ".join(arguments)}); }}, a, extents)) __builtin_trap();
-                return 0;
+                static const Kernel emulated{{0, [](void** a, const unsigned* extents) {{
+                    return emulator::launch([](void** a) {{ {name}({", ".join(arguments)}); }}, a, extents);
+                }}}};
+                std::vector<void*> a;
+                for (int at = 0; at < count; ++at) a.push_back(given[at].bits);
+                return emulated_metal_launch({{&emulated, {{{", ".join(extents)}}}, a}}), 0;
             }}
         }}\n"""
     return tvm_ffi.load_module(_build_kernels(code, folder() / f"{hashlib.sha256(code.encode()).hexdigest()[:16]}.so"))

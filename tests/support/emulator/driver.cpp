@@ -21,6 +21,7 @@ static uint32_t crc32(const unsigned char* data, uint64_t size) {
 extern "C" {
 
 Counts emulated_counts;
+Queue& emulated_queue = *new Queue{emulated_counts};
 int emulated_recordings;
 
 int cuDriverGetVersion(int* version) { return *version = setting("EMULATED_DRIVER", 13000), SUCCESS; }
@@ -35,6 +36,7 @@ int cuTensorMapEncodeTiled() { return INVALID; }
 int cuModuleUnload(void*) { return SUCCESS; }
 
 int cuDeviceGetAttribute(int* value, int attribute, int) {
+  if (attribute == 18) return *value = setting("EMULATED_INTEGRATED", 0), SUCCESS;
   if (attribute != 75 && attribute != 76) return INVALID;
   long architecture = setting("EMULATED_ARCHITECTURE", 90);
   return *value = attribute == 75 ? architecture / 10 : architecture % 10, SUCCESS;
@@ -44,12 +46,15 @@ int cuModuleLoadData(void** module, const unsigned char* image) {
   struct { uint32_t magic; uint16_t version, size; uint64_t contents; } header;
   memcpy(&header, image, sizeof header);
   if (header.magic != 0xBA55ED50 || emulated_recordings) return INVALID;
+  if (does_nothing()) return *module = &emulated_counts, SUCCESS;
   uint32_t checksum = crc32(image, header.size + header.contents);
   std::string path = std::string(getenv("EMULATED_KERNELS")) + "/" + std::to_string(checksum) + ".so";
   return (*module = dlopen(path.c_str(), RTLD_NOW)) ? SUCCESS : INVALID;
 }
 
 int cuModuleGetFunction(void** function, void* module, const char* name) {
+  static const Kernel nothing{0, [](void**, const unsigned*) { return true; }};
+  if (module == &emulated_counts) return *function = const_cast<Kernel*>(&nothing), SUCCESS;
   return (*function = dlsym(module, (std::string("emulated_") + name).c_str())) ? SUCCESS : INVALID;
 }
 
@@ -61,6 +66,6 @@ int cuLaunchKernelEx(const LaunchConfig* config, const Kernel* kernel, void** ar
   // Work on any other stream would not be ordered with the copies.
   if (config->stream || emulated_recordings) return CAPTURING;
   ++emulated_counts.launches;
-  return launch.run() ? SUCCESS : FAILED;
+  return emulated_queue.push([launch]() mutable { return launch.run(); });
 }
 }
