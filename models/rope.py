@@ -20,6 +20,8 @@ class Rope:
     """Multiplies the rotated dimensions."""
     longer_context: int | None = None
     """What the model's other set of frequencies would give, if it has one."""
+    axes: tuple[int, ...] = ()
+    """Where a position has several coordinates: the one that turns each pair."""
 
 
 @dataclass(frozen=True)

@@ -26,13 +26,19 @@ class Rotations(Op, frozen=True):
     magnitude: float
     periods: tuple[int, int] | None = None
     """The length and the number of those that have a gain each."""
+    axes: int = 0
+    """Where positions are [tokens, axes]. Frequencies are then [axes, pairs], and zero on all but one axis."""
 
 
 def rotations(positions: Tensor, rope: Rope, gains: Gains | None = None) -> Tensor:
     """For each position, the cosines and then the sines of its angles, times the rotation's magnitude and any gain."""
-    op = Rotations(2 * len(rope.frequencies), rope.magnitude, (gains.period, len(gains.factors)) if gains else None)
-    factors = [relax.const(np.array(gains.factors, np.float32))] if gains else []
-    return op([positions, _frequencies(rope), *factors], rows_of(positions, op.head_size))
+    periods, axes = (gains.period, len(gains.factors)) if gains else None, width_of(positions) if rope.axes else 0
+    op, frequencies = Rotations(2 * len(rope.frequencies), rope.magnitude, periods, axes), np.array(rope.frequencies)
+    if axes:
+        frequencies = frequencies * (np.arange(axes)[:, None] == rope.axes)
+    constants = [frequencies, *([gains.factors] if gains else [])]
+    inputs = [positions, *(relax.const(np.array(each, np.float32)) for each in constants)]
+    return op(inputs, rows_of(positions, op.head_size))
 
 
 class ApplyRope(Op, frozen=True):
@@ -119,6 +125,8 @@ class Attention(Op, frozen=True):
     selected: bool = False
     """Whether it has queries for only some of the step's tokens, whose numbers are its second input."""
     budget: Budget | None = None
+    two_way: bool = False
+    """Whether it reads `visible`, just before the pool."""
 
 
 def attention(
@@ -132,15 +140,22 @@ def attention(
     cap: float | None = None,
     sinks: Weight | None = None,
     picks: Picks | None = None,
+    visible: Tensor | None = None,
 ) -> Tensor:
     """Causal attention of each sequence's last tokens over its cached positions, or the last `window` of them.
 
     `sequences` are the query starts, the KV lengths and the page table. Scores have a soft `cap`. A head's sink is one
     more score in its softmax, with no value. With `picks`, a token sees only those blocks.
+
+    `visible` [tokens] is where the positions end that each token sees: past its own, within its KV length, and never
+    before the previous token's. A window still starts by the token's own position.
     """
     heads, budget = width_of(queries) // pages.head_size, picks.budget if picks else None
-    op = Attention(pages, layer, heads, scale, window, cap, sinks is not None, budget=budget)
-    return op([queries, *([sinks] if sinks else []), *([picks.numbers] if picks else []), pool, *sequences], queries.ty)
+    op = Attention(
+        pages, layer, heads, scale, window, cap, sinks is not None, budget=budget, two_way=visible is not None
+    )
+    optional = (sinks, picks.numbers if picks else None, visible)
+    return op([queries, *(each for each in optional if each is not None), pool, *sequences], queries.ty)
 
 
 class LatentAttention(Op, frozen=True):

@@ -153,3 +153,18 @@ class TakeRows(Op, frozen=True):
 
 def take_rows(x: Tensor, rows: Tensor) -> Tensor:
     return TakeRows(width_of(x))([x, rows], rows_of(rows, width_of(x)))
+
+
+class PlaceRows(Op, frozen=True):
+    width: int
+    source_width: int
+    add: bool
+    layer: int
+
+
+def place_rows(x: Tensor, source: Tensor, rows: Tensor, part: int, add: bool) -> Tensor:
+    """Replace each row of x by the row of `source` that `rows` names for it, or add that. Row 0 names none.
+
+    `source` has several parts side by side, each as wide as x.
+    """
+    return PlaceRows(width_of(x), width_of(source), add, part)([x, source, rows], x.ty)

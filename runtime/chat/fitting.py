@@ -65,7 +65,7 @@ def fit(messages: Sequence[Message], tools: Sequence[Tool], dialect: Dialect, sh
 def _refuse_unread(last: Message) -> None:
     """The question itself must be readable. In a result or an old turn, a note takes the part's place."""
     for part in last.content:
-        if last.role == "user" and isinstance(part, Unread):
+        if last.role == "user" and isinstance(part, Unread) and part.kind:
             message = f"Content of type {part.kind!r} is not supported: this model reads only text."
             raise RequestError(message, "messages")
 

@@ -5,7 +5,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 from precast.runtime.errors import RequestError
@@ -33,6 +33,19 @@ class Unread(Markup):
     """The note that stands for a part which the model cannot read, such as an image."""
 
     kind: str
+    """The part's type, which a refusal names. It is empty where the note is enough."""
+
+
+@dataclass(frozen=True, slots=True)
+class Image(Unread):
+    """An image as the caller gave it. It is opened only for a model that sees, and is a note to any other."""
+
+    source: Any = field(repr=False)
+    """A `data:` URL or bare base64, or from Python a file's bytes, its `Path` or a Pillow image. A str is no path."""
+
+    @classmethod
+    def of(cls, source: Any, kind: str = "image") -> Self:
+        return cls(_note(kind), kind, source)
 
 
 Content = tuple[Text | Markup, ...]
@@ -116,11 +129,13 @@ def merge_runs(messages: Iterable[Message], role: str) -> Iterator[Message]:
             continue
         reasoning = next((each.reasoning for each in reversed(run) if each.reasoning is not None), None)
         # An earlier message is an old turn, and what cannot be read in it must not have the new one refused.
-        earlier = [
-            tuple(Markup(part.text) if isinstance(part, Unread) else part for part in each.content) for each in run[:-1]
-        ]
+        earlier = [tuple(map(_excused, each.content)) for each in run[:-1]]
         content = join("\n", filter(None, [*earlier, run[-1].content]))
         yield Message(role, content, reasoning, tuple(call for each in run for call in each.tool_calls))
+
+
+def _excused(part: Text | Markup) -> Text | Markup:
+    return replace(part, kind="") if isinstance(part, Unread) else part
 
 
 def read_content(content: Any) -> Content:
@@ -128,7 +143,7 @@ def read_content(content: Any) -> Content:
     if content is None or isinstance(content, str):
         return (Text(content),) if content else ()
     if not isinstance(content, Sequence) or not all(isinstance(part, Mapping) for part in content):
-        raise RequestError("A message's content must be a string or a list of text parts.", "messages")
+        raise RequestError("A message's content must be a string or a list of parts.", "messages")
     return join("\n", map(_read_part, content))
 
 
@@ -163,6 +178,8 @@ def _read_part(part: Mapping[str, Any]) -> Content:
             return read_content(text)
         case {"type": "thinking" | "reasoning" | "redacted_thinking"}:
             return read_content(part.get("thinking") or part.get("reasoning") or part.get("text"))
+        case {"type": "image" | "image_url" | "input_image" | "computer_screenshot" as kind}:
+            return (Image.of(_image_source(part), kind),)
         case {"type": "tool_reference", "tool_name": str(name)}:
             return Markup("[The tool "), Text(name), Markup(" can be called.]")
         case {"type": "document", "source": {"type": "text", "data": body} | {"type": "content", "content": body}} | {
@@ -173,7 +190,19 @@ def _read_part(part: Mapping[str, Any]) -> Content:
             return join("\n", filter(None, map(read_content, [*labels, body])))
     # The name goes into a note of ours, so it may spell no marker.
     name = re.sub(r"\W", "", str(part["type"])[:40])
-    return (Unread(f"[Left out: content of type {name}, which this model cannot read.]", name),)
+    return (Unread(_note(name), name),)
+
+
+def _note(kind: str) -> str:
+    return f"[Left out: content of type {kind}, which this model cannot read.]"
+
+
+def _image_source(part: Mapping[str, Any]) -> Any:
+    """Find an image's data where OpenAI, Anthropic or transformers puts it."""
+    for name in ("image_url", "source", "image", "url", "base64", "data", "path"):
+        if (value := part.get(name)) is not None:
+            return _image_source(value) if isinstance(value, Mapping) else value
+    return None
 
 
 def _read_call(call: Mapping[str, Any]) -> ToolCall:

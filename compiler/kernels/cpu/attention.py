@@ -85,6 +85,7 @@ def attention(
     sinks: bool = False,
     selected: bool = False,
     budget: Budget | None = None,
+    two_way: bool = False,
 ) -> PrimFunc:
     builder, tokens = Builder(), size("tokens")
     # A lone KV head is shared between two tasks, or else decoding one sequence would run on one thread.
@@ -94,6 +95,7 @@ def attention(
     numbers = builder.tensor("rows", (tokens,), "int32") if selected else None
     sink_scores = builder.vector("sinks", heads) if sinks else None
     picks = builder.tensor("picks", (size("picked"), budget.blocks + 1), "int32") if budget else None
+    ends = builder.tensor("visible", (size("seeing"),), "int32") if two_way else None
     pool = Pool(builder, layout)
     sequences = SequenceTensors(builder)
     outputs = builder.tensor("outputs", (tokens, width), "float32")
@@ -109,6 +111,7 @@ def attention(
         pages = builder.pin(sequences.table + 4 * sequence * sequences.table_width)
         position, length = builder.let(sequences.lengths.integer(sequence) - remaining), smaller(remaining, run_tokens)
         task = partial(Task, instructions, pool, slab=slab, pages=pages, group=group, window=window, cap=cap)
+        task = partial(task, ends=ends and builder.pin(ends + 4 * token))
 
         def attend(task: Task, row: Expr) -> None:
             offset = builder.let(4 * (row * width + part * group * layout.head_size))
@@ -144,13 +147,18 @@ class Task:
         cap: float | None = None,
         first_row: Expr = 0,
         picked: Picked | None = None,
+        ends: Pointer | None = None,
     ) -> None:
-        """`first_row` counts among the `group` rows of the token at `first_position`."""
+        """`first_row` counts among the `group` rows of the token at `first_position`.
+
+        `ends` is where the positions end that each of the task's tokens sees, if that may be past its own.
+        """
         self.builder = builder = pages.builder
         self.pool, self.layout, self.slab, self.pages, self.group = pool, pool.layout, slab, pages, group
         self.budget, self.window, self.cap = instructions.attention_sums, window, cap
         self.first_position, self.first_row, self.rows, self.picked = first_position, first_row, rows, picked
-        self.length = builder.let(first_position + pieces(first_row + rows, group))
+        self.ends = ends
+        self.length = builder.let(self.end_of(quotient(first_row + rows - 1, group)))
         self.row_bytes, self.value_size = 4 * self.layout.padded_size, self.layout.latent or self.layout.head_size
         self.wide_tile = min(self.budget, 6)
         self.narrow_tile = max(rows for rows in range(1, self.wide_tile + 1) if group % rows == 0)
@@ -159,6 +167,10 @@ class Task:
         self.queries, self.outputs = builder.stack(capacity * self.row_bytes), builder.stack(capacity * self.row_bytes)
         self.scores, self.sums = builder.stack(capacity * 4 * BLOCK), builder.stack(capacity * 4 * LANES)
         self.largest, self.lengths = builder.stack(capacity * 4), builder.stack(capacity * 4)
+        self.own_ends = builder.stack(capacity * 4) if ends and window else self.lengths
+
+    def end_of(self, token: Expr) -> Expr:
+        return self.ends.integer(token) if self.ends else self.first_position + token + 1
 
     def pad_rows(self) -> Expr:
         """Tiles run past the last row, into copies of it."""
@@ -182,7 +194,9 @@ class Task:
             (self.sums + 4 * LANES * row).store(constant(1 / LANES if sinks else 0))
             sink = (sinks + 4 * remainder(real, self.group)).load("float32") if sinks else None
             (self.largest + 4 * row).store(constant(-math.inf, "float32") if sink is None else sink)
-            (self.lengths + 4 * row).store((self.first_position + token(real) + 1).astype("int32"))
+            (self.own_ends + 4 * row).store((self.first_position + token(real) + 1).astype("int32"))
+            if self.ends:
+                (self.lengths + 4 * row).store(self.end_of(token(real)).astype("int32"))
 
         first_block = quotient(larger(self.first_position + 1 - self.window, 0), BLOCK) if self.window else 0
         with builder.loop(pieces(self.length, BLOCK) - first_block) as block:
@@ -214,7 +228,7 @@ class Task:
         """Where they start."""
         if not self.window:
             return 0
-        return self.builder.let(larger(smaller(self.lengths.integer(row) - self.window - self.block, BLOCK), 0))
+        return self.builder.let(larger(smaller(self.own_ends.integer(row) - self.window - self.block, BLOCK), 0))
 
     def page(self, number: Expr) -> Slab:
         """Return a page, counting from the block's first. Past the end of the sequence, return its last."""

@@ -18,9 +18,12 @@ from precast.compiler.kernels.cpu.primitives import (
 def write_rotation(
     builder: Builder, position: Expr, frequencies: Pointer, half: int, rotation: Pointer, magnitude: Expr = 1.0
 ) -> None:
-    """Write `half` cosines, then `half` sines."""
+    """Write `half` cosines, then `half` sines. A position may be a list of coordinates, with frequencies for each."""
+    first, *others = position if isinstance(position, list) else [position]
     for start, count in builder.chunks(half, LANES):
-        angles = multiply(load_padded(frequencies + 4 * start, count), convert(position, "float32"))
+        angles = multiply(load_padded(frequencies + 4 * start, count), convert(first, "float32"))
+        for axis, other in enumerate(others, 1):
+            angles = fma(load_padded(frequencies + 4 * (axis * half + start), count), convert(other, "float32"), angles)
         for offset, values in zip((0, half), cos_and_sin(builder, angles), strict=True):
             (rotation + 4 * (offset + start)).store(first_lanes(builder.let(multiply(values, magnitude)), count))
 
@@ -36,16 +39,18 @@ def rotate_head(builder: Builder, source: Pointer, rotation: Pointer, half: int,
         (destination + 4 * (half + start)).store(fma(second, cosine, multiply(first, sine)))
 
 
-def rotations(head_size: int, magnitude: float = 1.0, periods: tuple[int, int] | None = None) -> PrimFunc:
+def rotations(
+    head_size: int, magnitude: float = 1.0, periods: tuple[int, int] | None = None, axes: int = 0
+) -> PrimFunc:
     builder, tokens, half = Builder(), size("tokens"), head_size // 2
-    positions = builder.tensor("positions", (tokens,), "int32")
-    frequencies = builder.tensor("frequencies", (half,), "float32")
+    positions = builder.tensor("positions", (tokens, axes) if axes else (tokens,), "int32")
+    frequencies = builder.tensor("frequencies", (axes, half) if axes else (half,), "float32")
     gains = builder.tensor("gains", (periods[1],), "float32") if periods else None
     outputs = builder.tensor("outputs", (tokens, head_size), "float32")
     with builder.parallel_rows(tokens, 64) as token:
-        position, gain = positions.integer(token), magnitude
+        position, gain = [positions.integer(token * (axes or 1) + axis) for axis in range(axes or 1)], magnitude
         if periods and gains is not None:
-            period = smaller(quotient(position, periods[0]), periods[1] - 1)
+            period = smaller(quotient(position[0], periods[0]), periods[1] - 1)
             gain = builder.let(multiply((gains + 4 * period).load("float32"), magnitude))
         write_rotation(builder, position, frequencies, half, outputs + 4 * head_size * token, gain)
     return builder.finish()

@@ -23,6 +23,7 @@ from precast.compiler.kernels.cpu.primitives import (
     like,
     load_padded,
     multiply,
+    select,
     shuffle,
     splat,
     square_root,
@@ -169,3 +170,22 @@ def take_rows(width: int) -> PrimFunc:
     inputs = builder.tensor("inputs", (size("tokens"), width), "float32")
     rows = builder.tensor("rows", (count,), "int32")
     return _write_rows(builder, count, width, False, lambda row: _reader(inputs + 4 * width * rows.integer(row)))
+
+
+def place_rows(width: int, source_width: int, add: bool) -> PrimFunc:
+    builder, tokens = Builder(), size("tokens")
+    inputs = builder.tensor("inputs", (tokens, width), "float32")
+    source = builder.tensor("source", (size("count"), source_width), "float32")
+    rows, part = builder.tensor("rows", (tokens,), "int32"), builder.scalar("layer")
+
+    def row(token: Expr) -> Reader:
+        number = rows.integer(token)
+        own, other = _reader(inputs + 4 * width * token), _reader(source + 4 * (source_width * number + width * part))
+
+        def read(start: Expr, count: int) -> Expr:
+            kept, placed = own(start, count), other(start, count)
+            return select(number > 0, kept + placed if add else placed, kept)
+
+        return read
+
+    return _write_rows(builder, tokens, width, False, row)

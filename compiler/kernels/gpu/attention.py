@@ -74,6 +74,7 @@ def attend_splits(
     sinks: bool = False,
     selected: bool = False,
     budget: Budget | None = None,
+    two_way: bool = False,
 ) -> PrimFunc:
     builder, tokens = Builder(), size("tokens")
     head_size, group, part = layout.head_size, heads // layout.heads, part_size(layout.head_size)
@@ -81,6 +82,7 @@ def attend_splits(
     numbers = builder.tensor("rows", (tokens,), "int32") if selected else None
     sink_scores = builder.vector("sinks", heads) if sinks else None
     picks = builder.tensor("picks", (size("picked"), budget.blocks + 1), "int32") if budget else None
+    ends = builder.tensor("visible", (size("seeing"),), "int32") if two_way else None
     pool = Pool(builder, layout)
     sequences = SequenceTensors(builder)
     outputs = builder.tensor("parts", (tokens, heads * SPLITS * part), "float32")
@@ -94,7 +96,8 @@ def attend_splits(
         sequence, position = locate_token(thread, sequences, number)
         if budget:
             position = builder.let(place_among_picks(position, budget))
-        last_page = builder.let(quotient(position, PAGE_TOKENS))
+        last = ends.integer(number) - 1 if ends else position
+        last_page = builder.let(quotient(last, PAGE_TOKENS))
         first_part = (outputs + wide((token * heads + first_head) * SPLITS + split) * (4 * part)).pin()
         parts = [first_part + 4 * part * SPLITS * row for row in range(rows)]
 
@@ -103,7 +106,7 @@ def attend_splits(
                 (destination + 4 * head_size).store(real(LOWEST))
                 (destination + 4 * (head_size + 1)).store(real(0))
         with builder.when(split * WARPS <= last_page):
-            task = _Task(thread, layout, rows, window, cap)
+            task = _Task(thread, layout, rows, builder.let(last - position + window) if window else None, cap)
             if sink_scores is not None:
                 with builder.when(equal(split, 0)):
                     task.start_from(sink_scores + 4 * first_head)
@@ -117,7 +120,7 @@ def attend_splits(
                 first_page = builder.let(first_page + pieces(oldest - first_page, SPLITS * WARPS) * (SPLITS * WARPS))
             with builder.loop(pieces(last_page + 1 - first_page, SPLITS * WARPS)) as turn:
                 page = builder.let(first_page + turn * (SPLITS * WARPS))
-                first_slot, last_slot = task.first_slot, builder.let(position - page * PAGE_TOKENS)
+                first_slot, last_slot = task.first_slot, builder.let(last - page * PAGE_TOKENS)
                 if budget and picks is not None:
                     own = picks + 4 * (budget.blocks + 1) * number
                     page, first_slot, last_slot = _find_picked(own, budget, page * PAGE_TOKENS + first_slot, position)
@@ -147,7 +150,7 @@ def _find_picked(picks: Pointer, budget: Budget, first: Expr, last: Expr) -> tup
 
 
 class _Task:
-    def __init__(self, thread: Thread, layout: PageLayout, rows: int, window: int | None, cap: float | None) -> None:
+    def __init__(self, thread: Thread, layout: PageLayout, rows: int, window: Expr | None, cap: float | None) -> None:
         self.thread, self.layout, self.rows, self.window, self.cap = thread, layout, rows, window, cap
         self.builder = builder = thread.builder
         self.first_slot, self.phase = builder.let(4 * (thread.lane & 3)), builder.let(thread.lane >> 2)
@@ -178,7 +181,7 @@ class _Task:
 
     def add_page(self, slab: Slab, first_slot: Expr, last_slot: Expr) -> None:
         visible = [first_slot + slot <= last_slot for slot in range(4)]
-        if self.window:
+        if self.window is not None:
             visible = [tirx.all(seen, first_slot + slot > last_slot - self.window) for slot, seen in enumerate(visible)]
         scores = self.score(slab, first_slot)
         if cap := self.cap:

@@ -14,17 +14,22 @@ def rotated(read: Reader, dimension: Expr, half: int, cosine: Expr, sine: Expr) 
     return select(dimension < 2 * half, fma(own, cosine, select(dimension < half, real(0) - across, across)), own)
 
 
-def rotations(head_size: int, magnitude: float = 1.0, periods: tuple[int, int] | None = None) -> PrimFunc:
+def rotations(
+    head_size: int, magnitude: float = 1.0, periods: tuple[int, int] | None = None, axes: int = 0
+) -> PrimFunc:
     builder, tokens, half = Builder(), size("tokens"), head_size // 2
-    positions = builder.tensor("positions", (tokens,), "int32")
-    frequencies = builder.tensor("frequencies", (half,), "float32")
+    positions = builder.tensor("positions", (tokens, axes) if axes else (tokens,), "int32")
+    frequencies = builder.tensor("frequencies", (axes, half) if axes else (half,), "float32")
     gains = builder.tensor("gains", (periods[1],), "float32") if periods else None
     outputs = builder.tensor("outputs", (tokens, head_size), "float32")
     with builder.launch(tokens, warps=2) as thread, thread.share(half) as pair:
-        position, gain = positions.integer(thread.x), real(magnitude)
+        position, gain = positions.integer(thread.x * (axes or 1)), real(magnitude)
         if periods and gains is not None:
             gain *= gains.real(smaller(quotient(position, periods[0]), periods[1] - 1))
         angle = builder.let(frequencies.real(pair) * real(position))
+        for axis in range(1, axes):
+            coordinate = real(positions.integer(thread.x * axes + axis))
+            angle = builder.let(fma(frequencies.real(axis * half + pair), coordinate, angle))
         for offset, value in zip((0, half), cos_and_sin(builder, angle), strict=True):
             (outputs + 4 * (head_size * thread.x + offset + pair)).store(value * gain)
     return builder.finish()

@@ -12,7 +12,7 @@ from precast.compiler.kernels.gpu import activations
 from precast.compiler.kernels.gpu.activations import Reader
 from precast.compiler.kernels.gpu.builder import Builder, Thread
 from precast.compiler.kernels.gpu.functions import evaluate
-from precast.compiler.kernels.gpu.primitives import WARP, divide, fma, real, square_root
+from precast.compiler.kernels.gpu.primitives import WARP, divide, fma, real, select, square_root
 from precast.models.ops import Elementwise
 
 WARPS = 8
@@ -132,3 +132,17 @@ def take_rows(width: int) -> PrimFunc:
     inputs = builder.tensor("inputs", (size("tokens"), width), "float32")
     rows = builder.tensor("chosen", (count,), "int32")
     return _write_rows(builder, count, width, False, lambda thread: (inputs + 4 * width * rows.integer(thread.x)).real)
+
+
+def place_rows(width: int, source_width: int, add: bool) -> PrimFunc:
+    builder, tokens = Builder(), size("tokens")
+    inputs = builder.tensor("inputs", (tokens, width), "float32")
+    source = builder.tensor("source", (size("count"), source_width), "float32")
+    rows, first = builder.tensor("chosen", (tokens,), "int32"), width * builder.scalar("layer")
+
+    def row(thread: Thread) -> Reader:
+        number = rows.integer(thread.x)
+        own, other = (inputs + 4 * width * thread.x).real, (source + 4 * (source_width * number + first)).real
+        return lambda column: select(number > 0, own(column) + other(column) if add else other(column), own(column))
+
+    return _write_rows(builder, tokens, width, False, row)

@@ -113,6 +113,26 @@ def test_capped_scores_beside_sinks_match_numpy_with_the_same_bits_for_selected_
     assert attend(queries[rows], rows).tobytes() == whole[rows].tobytes()
 
 
+@pytest.mark.parametrize("window", [None, 40])
+def test_tokens_of_an_image_see_its_end_with_the_same_bits_wherever_a_chunk_starts(window):
+    cache, queries = Cache("f32", 1, 20), random(3, LENGTH, 2 * 20) * 2
+    kernel = Kernel(lambda isa: attention(isa, cache.layout, 2, 20**-0.5, window, two_way=True), tiled=True)
+    positions = np.arange(LENGTH, dtype=np.int32)
+    visible = positions + 1
+    visible[5:12], visible[70:260] = 12, 260
+
+    def attend(start, end):
+        sequence, part = (np.int32([0, end - start]), np.int32([end]), cache.table[None]), queries[start:end]
+        return kernel(part, visible[start:end], cache.pool, *sequence, LAYER, outputs=floats(*part.shape))
+
+    seen = (positions < visible[:, None]) & (positions > positions[:, None] - (window or LENGTH))
+    weights = np.exp(queries.reshape(LENGTH, 2, 20) @ cache.keys[:, 0].T.astype(float) * 20**-0.5) * seen[:, None]
+    whole, expected = attend(0, LENGTH), weights / weights.sum(-1, keepdims=True) @ cache.values[:, 0]
+    np.testing.assert_allclose(whole, expected.reshape(LENGTH, -1), atol=2e-5)
+    for start, end in ((9, 12), (112, 261), (259, 260)):
+        assert attend(start, end).tobytes() == whole[start:end].tobytes()
+
+
 def test_rope_matches_numpy_at_any_position():
     positions, frequencies = np.int32([0, 1, 77, 8191, 1_048_575]), np.float32(10000.0 ** -np.linspace(0, 1, 21))
     x, angles = random(0, 5, 3, 42), positions.astype(np.float32)[:, None] * frequencies
