@@ -59,6 +59,8 @@ def command(
     **source: Any,
 ) -> None:
     """Measure MODEL's speed and memory, over HTTP, with no speculation and no cache hits."""
+    if source["adapters"]:
+        raise click.UsageError("bench asks the model itself, and has no use for --adapter. Merge one with --lora.")
     if by_kernel and against:
         raise click.UsageError("--profile looks inside precast alone. Leave out --against, or run the two in turn.")
     settings = EngineSettings(

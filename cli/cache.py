@@ -73,6 +73,7 @@ def _row(entry: "Entry") -> tuple[str, ...]:
         weights += f" (calibration: {origin.calibration})" if weights == "q4" else ""
         source = f"{origin.source} at {origin.revision}" if origin.revision else origin.source
         source += f" with {origin.adapter}" if origin.adapter else ""
+        source += f" with the adapters {', '.join(origin.adapters)}" if origin.adapters else ""
     cache_types = {group.dtype for group in manifest.main.cache_groups}
     return entry.path.name, weights, ", ".join(cache_types), _size(entry), source
 

@@ -84,6 +84,7 @@ def _describe(contents: Contents) -> dict[str, str]:
         "Context": f"{main.limits.context} tokens",
         "Weights": f"{manifest.quantization} ({formats})",
         **dict(_describe_components(contents)),
+        **({"Adapters": ", ".join(each.describe() for each in manifest.adapters)} if manifest.adapters else {}),
         "Target": f"{target.name} ({target.system} on {target.architecture})",
         "Variants": ", ".join(library.variant for library in target.libraries),
         "Versions": f"format {manifest.format_version}, step ABI {manifest.abi_version}, TVM {manifest.tvm_version}",

@@ -1,5 +1,6 @@
 """The arguments that name a model, and the step from them to a bundle."""
 
+import os
 import shlex
 import signal
 from collections.abc import Callable, Iterator
@@ -22,9 +23,21 @@ def _one_adapter(_context: click.Context, _option: click.Parameter, given: tuple
     if len(given) > 1:
         raise click.UsageError(
             "--lora merges one adapter into the weights, and was given more than once. "
-            "Give one, or combine them first with PEFT's add_weighted_adapter()."
+            "To serve several, give each as --adapter NAME=PATH. To combine them, use PEFT's add_weighted_adapter()."
         )
     return given[0] if given else None
+
+
+def _named_adapters(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    adapters: dict[str, str] = {}
+    for name, _, path in (each.partition("=") for each in given):
+        if not (name and path):
+            raise click.BadParameter("Give each as NAME=PATH, such as sql=./sql-adapter.")
+        if name in adapters:
+            raise click.BadParameter(f"Two adapters are named {name!r}. Give each a name of its own.")
+        # A shell does not always expand a tilde after the equals sign.
+        adapters[name] = os.path.expanduser(path)  # noqa: PTH111
+    return adapters
 
 
 _COMPILE_OPTIONS = (
@@ -46,6 +59,14 @@ _COMPILE_OPTIONS = (
         multiple=True,
         callback=_one_adapter,
         help="A PEFT adapter's folder or hub id, to merge into the weights.",
+    ),
+    click.option(
+        "--adapter",
+        "adapters",
+        metavar="NAME=PATH",
+        multiple=True,
+        callback=_named_adapters,
+        help="A PEFT adapter's folder or hub id, which requests choose by NAME. Repeatable.",
     ),
     click.option("--long-context", is_flag=True, help="For a model with LongRoPE: its long factors and whole context."),
 )
@@ -77,6 +98,7 @@ def resolve_model(
     calibration: str | None = None,
     lora: str | None = None,
     long_context: bool = False,
+    adapters: dict[str, str] | None = None,
 ) -> Path:
     """Return the path of a bundle, compiling a source into the user's cache first where that is needed."""
     if storage.is_bundle(model):
@@ -95,18 +117,19 @@ def resolve_model(
                 f"{model} is a bundle with a {held} cache. Leave out --kv-dtype, or rebuild it: "
                 f"precast compile {shlex.quote(model)} --kv-dtype {kv_dtype}"
             )
-        return bundle.path
+        if not adapters:
+            return bundle.path
 
     options: dict[str, Any] = {"quant": quant, "kv_dtype": kv_dtype, "revision": revision, "calibration": calibration}
     options |= {"lora": lora, "long_context": long_context}
-    if has_compiler():
+    if has_compiler() and not adapters:
         from precast.compiler.cache import Recipe
 
         # The child would find it too, but starting one takes a good part of a warm start.
         if found := Recipe(model, **options).find():
             return found
     with ending_as_interrupt():
-        return compile_into_cache(model, **options)
+        return compile_into_cache(model, adapters=adapters, **options)
 
 
 @contextmanager

@@ -60,6 +60,9 @@ def command(
     options = {name: value for name, value in flags.items() if name not in source and value is not None}
     # A mistyped value is refused before a model is downloaded and compiled.
     Sampling(**{field.name: options[field.name] for field in dataclasses.fields(Sampling) if field.name in options})
+    if len(adapters := source["adapters"]) > 1:
+        raise click.UsageError("run answers with one --adapter. `precast serve` and `precast batch` take several.")
+    options |= {"adapter": name for name in adapters}
     if raw and system is not None:
         raise click.UsageError("--system needs the chat template, which --raw leaves out.")
     if prompt == "-":
@@ -79,7 +82,7 @@ def command(
     with Model(path, trust_special_tokens=trust_special_tokens, **dataclasses.asdict(settings)) as loaded:
         if verbose or prompt is None:
             click.echo("\n".join(loaded.describe()), err=True)
-        if not raw and not loaded.can_chat:
+        if not raw and not (loaded.can_chat or any(manifest.adapter(name).chat_template for name in adapters)):
             if system is not None:
                 raise RequestError(f"{model} has no chat template, so it takes no --system message.")
             click.echo(f"{model} has no chat template, so it continues the text as it is.", err=True)

@@ -4,12 +4,15 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from precast.compiler.checkpoints.lora import Adapter, open_adapters
+from precast.compiler.networks import DecoderNetwork
 from precast.compiler.options import require_choices
 from precast.compiler.processes import LibraryJob, start_jobs
 from precast.compiler.progress import Progress
@@ -20,6 +23,7 @@ from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.bundle.files import Contents, weights_header
 from precast.runtime.bundle.manifest import (
     ABI_VERSION,
+    ADAPTERS,
     CHAT_TEMPLATE,
     FORMAT_VERSION,
     MANIFEST,
@@ -58,6 +62,7 @@ def compile(
     revision: str | None = None,
     calibration: str | os.PathLike[str] | None = None,
     lora: str | os.PathLike[str] | None = None,
+    adapters: Mapping[str, str | os.PathLike[str]] | None = None,
     long_context: bool = False,
     dump_ir: str | os.PathLike[str] | None = None,
     progress: bool = False,
@@ -69,7 +74,8 @@ def compile(
     or "none". An `output` that ends in `.precast` is packed. A failure raises `PrecastError` and leaves `output` as
     it was.
 
-    `lora` is a PEFT adapter to merge into the weights. `long_context` chooses the long factors of a LongRoPE model.
+    `lora` is a PEFT adapter to merge into the weights. `adapters` are kept beside them by name, for requests to choose
+    among, and are added to any that a bundle has. `long_context` chooses the long factors of a LongRoPE model.
     """
     require_choices(quant, kv_dtype)
     output, report, start = Path(output), Progress(progress), time.monotonic()
@@ -79,10 +85,11 @@ def compile(
         require_replaceable(output, packed)
         if dump_ir and dump_ir.resolve().is_relative_to(output.resolve()):
             raise CompileError(f"--dump-ir is inside {output}, which is replaced whole. Choose a folder outside it.")
+        named = open_adapters(adapters or {}, report)
         opened = open_source(source, quant, revision, calibration, report, lora, long_context)
         with staging_folder(output) as staging:
             staged = staging / "bundle"
-            build = Build(opened, staged, kv_dtype, target or opened.target, report)
+            build = Build(opened, staged, kv_dtype, target or opened.target, report, named)
             build.require_space(output, copies=2 if packed else 1)
             build.run(dump_ir)
             if packed:
@@ -97,9 +104,11 @@ def compile(
 class Build:
     """Fills one folder. Everything that can be refused quickly is, before any weight is downloaded."""
 
-    def __init__(self, source: Source, folder: Path, kv_dtype: KVType | None, target: str, progress: Progress) -> None:
+    def __init__(self, source: Source, folder: Path, kv_dtype: KVType | None, target: str, progress: Progress, adapters: Mapping[str, Adapter]) -> None:
         progress.say(f"Compiling {source.name}: {source.quantization} weights, target {target}")
         self._source, self._folder, self._progress = source, folder, progress
+        if adapters and not isinstance(source.network, DecoderNetwork):
+            raise CompileError(f"{source.name} is an encoder. Leave out --adapter, which is for models that generate.")
         self._aim_at(target)
         try:
             if kv_dtype:
@@ -128,12 +137,39 @@ class Build:
             tensors=tensors,
             files={},
         )
+        self._adapters: list[bytes | memoryview] = []
+        self._shared_weights: Path | None = None
+        """A file to link to, so that a set of adapters costs the disk no second copy of the weights."""
+        if adapters or (source.contents and source.contents.manifest.adapters):
+            self._add_adapters(adapters)
+
+    def _add_adapters(self, adapters: Mapping[str, Adapter]) -> None:
+        from precast.compiler.weights.adapters import Base, Pool, held_adapters, pack_adapters
+
+        source, tensors, network = self._source, self._manifest.tensors, self._network
+        assert isinstance(network, DecoderNetwork)
+        packed = {each.description.name: each for each in held_adapters(source.contents)} if source.contents else {}
+        base = Base(source.name, network.define(), tensors, source.tokenizer_json, source.chat_template, source.text)
+        for each, notes in pack_adapters(adapters, base):
+            packed[each.description.name] = each
+            for note in notes:
+                self._progress.warn(note)
+        pool = Pool(list(packed.values()), tensors)
+        self._network, self._adapters = replace(network, adapted=pool.matrices), pool.pieces
+        components = self._network.describe(self._target.device)
+        assert components.decoder
+        decoder = replace(components.decoder, adapters=pool.adapters)
+        self._manifest = replace(self._manifest, components=replace(components, decoder=decoder))
+        if adapters and source.contents and (weights := source.contents.path / WEIGHTS).is_file():
+            self._shared_weights = weights if weights.stat().st_dev == self._folder.parent.stat().st_dev else None
 
     def require_space(self, output: Path, copies: int) -> None:
-        data = sum(tensor.size for tensor in self._manifest.tensors) + len(self._source.tokenizer_json)
+        weights = sum(tensor.size for tensor in self._manifest.tensors)
+        data = weights + sum(map(len, self._adapters)) + len(self._source.tokenizer_json)
+        shared = weights if self._shared_weights else 0
         scratch = tempfile.gettempdir()
         for place, folder, needed, remedy in (
-            (output, self._folder.parent, copies * data + CODE_BYTES, "choose another place"),
+            (output, self._folder.parent, copies * data - shared + CODE_BYTES, "choose another place"),
             (f"temporary files in {scratch}", scratch, CODE_BYTES, "set TMPDIR to another folder"),
         ):
             if (free := shutil.disk_usage(folder).free) < needed:
@@ -194,7 +230,17 @@ class Build:
         texts = {TOKENIZER: self._source.tokenizer_json, CHAT_TEMPLATE: self._source.chat_template}
         data = self._network.files() | {name: text.encode() for name, text in texts.items() if text}
         files = {name: write_file(self._folder / name, [content]) for name, content in data.items()}
-        return files | {WEIGHTS: write_file(self._folder / WEIGHTS, self._weights())}
+        if self._adapters:
+            files[ADAPTERS] = write_file(self._folder / ADAPTERS, self._adapters)
+        return files | {WEIGHTS: self._write_weights()}
+
+    def _write_weights(self) -> File:
+        if self._shared_weights and self._source.contents:
+            # Some file systems have no hard links.
+            with suppress(OSError):
+                (self._folder / WEIGHTS).hardlink_to(self._shared_weights.resolve())
+                return self._source.contents.manifest.files[WEIGHTS]
+        return write_file(self._folder / WEIGHTS, self._weights())
 
     def _weights(self) -> Iterator[bytes | memoryview]:
         tensors = self._manifest.tensors

@@ -10,7 +10,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
@@ -28,7 +28,7 @@ from precast.compiler.progress import SILENT, Progress
 from precast.runtime.bundle import storage
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.bundle.files import Contents
-from precast.runtime.bundle.manifest import KVType, Quantization
+from precast.runtime.bundle.manifest import MANIFEST, KVType, Quantization
 from precast.runtime.bundle.writing import locked, remove_abandoned
 from precast.runtime.errors import BundleError, CompileError
 from precast.runtime.host import processor
@@ -47,6 +47,8 @@ class Origin(msgspec.Struct, frozen=True):
     compiler: str
     adapter: str | None = None
     adapter_state: str | None = None
+    adapters: dict[str, tuple[str, str | None]] = {}
+    """The location and state of each that requests may choose."""
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,7 @@ class Recipe:
     revision: str | None = None
     calibration: str | os.PathLike[str] | None = None
     lora: str | os.PathLike[str] | None = None
+    adapters: Mapping[str, str] | None = None
     long_context: bool = False
     target: str = "native"
     root: Path | None = None
@@ -136,6 +139,10 @@ class Recipe:
         states = (
             (self.source, present.state, recorded.state),
             (self.lora, present.adapter_state, recorded.adapter_state),
+            *(
+                (source, present.adapters[name][1], recorded.adapters.get(name, ("", ""))[1])
+                for name, source in (self.adapters or {}).items()
+            ),
         )
         same = all(now == then or (now is None and is_hub_id(part)) for part, now, then in states if part is not None)
         return entry.path if same and _is_sound(entry, self.target) else None
@@ -151,8 +158,9 @@ class Recipe:
         """Describe the source and the compiler as they are now."""
         source, revision, lora = self.source, self.revision, self.lora
         adapter = (None, None) if lora is None else (_location(lora), _state(lora, None))
+        named = {name: (_location(each), _state(each, None)) for name, each in (self.adapters or {}).items()}
         return Origin(
-            _location(source), revision, self._text, _state(source, revision), compiler_fingerprint(), *adapter
+            _location(source), revision, self._text, _state(source, revision), compiler_fingerprint(), *adapter, named
         )
 
     @functools.cached_property
@@ -173,6 +181,7 @@ class Recipe:
             self.target,
         ]
         choices += [machine, adapter, "long context" if self.long_context else None]
+        choices += sorted((name, _location(each)) for name, each in (self.adapters or {}).items())
         # In the hub's cache, a GGUF file is a link to one that is named for its hash.
         name = model_name(Path(self.source if is_gguf(self.source) else location).name)
         label = re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII).strip(".-")[:60] or "model"
@@ -199,7 +208,11 @@ def cached_bundle(
             # A download is known only afterwards, and a folder may have been changed during the compile.
             after = recipe.origin()
             adapter_state = (after if recipe.lora is not None and is_hub_id(recipe.lora) else before).adapter_state
-            origin = replace(after if is_hub_id(source) else before, adapter_state=adapter_state)
+            adapters = {
+                name: (after if is_hub_id(each) else before).adapters[name]
+                for name, each in (recipe.adapters or {}).items()
+            }
+            origin = replace(after if is_hub_id(source) else before, adapter_state=adapter_state, adapters=adapters)
             entry.record.write_bytes(msgspec.json.encode(origin))
             if (final := recipe.entry(entry.default_quant)) != entry:
                 entry.move_to(final)
@@ -250,6 +263,9 @@ def _disk_state(source: Path) -> str | None:
             paths = _encoder_files(encoder_root(source))
         elif any(source.glob("*.onnx")) or any(source.glob("onnx/*.onnx")):
             paths = _encoder_files(source)
+        elif source.is_dir() and storage.is_bundle(source):
+            # It has the hashes of the others, and a new link to the weights would count as a change of them.
+            paths = [source / MANIFEST]
         elif source.is_dir():
             paths = [file for file in source.iterdir() if file.suffix in SUFFIXES]
             paths += source.glob("additional_chat_templates/*.jinja")

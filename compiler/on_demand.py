@@ -11,14 +11,20 @@ from pathlib import Path
 from typing import Any
 
 import precast.compiler
-from precast.compiler.cache import cached_bundle
+from precast.compiler.cache import Recipe, cached_bundle
 from precast.compiler.progress import Progress
 from precast.runtime.bundle import storage
 from precast.runtime.bundle.files import Contents
 from precast.runtime.errors import PrecastError
 
 
-def bundle_for(source: str, progress: bool, **options: Any) -> Path:
+def bundle_for(source: str, progress: bool, adapters: dict[str, str] | None = None, **options: Any) -> Path:
+    if adapters:
+        if not storage.is_bundle(source):
+            # The weights are an entry of their own, which every set of adapters is built around.
+            _check_before_compiling(source, adapters, progress, options)
+            source = os.fspath(bundle_for(source, progress, **options))
+        options = {"adapters": adapters}
     if storage.is_bundle(source):
         # The copy stays on this machine, so one CPU variant is enough.
         target = Contents(source).manifest.target
@@ -29,6 +35,14 @@ def bundle_for(source: str, progress: bool, **options: Any) -> Path:
         progress=Progress(progress),
         **options,
     )
+
+
+def _check_before_compiling(source: str, adapters: dict[str, str], progress: bool, options: dict[str, Any]) -> None:
+    """Refuse a mistyped adapter before the model is downloaded."""
+    if not Recipe(source, **options).find():
+        from precast.compiler.checkpoints.lora import open_adapters
+
+        open_adapters(adapters, Progress(progress))
 
 
 def _interrupt(*_: object) -> None:

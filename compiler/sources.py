@@ -41,6 +41,8 @@ class Source(ABC):
     """The default."""
     activity = "Encoding the weights"
     is_slow = False
+    contents: Contents | None = None
+    """The bundle that it is, if it is one."""
 
     @abstractmethod
     def plan(self) -> tuple[Tensor, ...]:
@@ -172,21 +174,22 @@ class OnnxSource(Source):
 
 class BundleSource(Source):
     activity = "Copying the weights"
+    contents: Contents
 
     def __init__(self, contents: Contents) -> None:
         # New hashes would otherwise vouch for damaged weights. The old libraries do not matter.
         manifest = contents.manifest
         contents.verify(manifest.files.keys() - {library.file for library in manifest.target.libraries})
-        self._contents, self.network = contents, network_of(contents)
+        self.contents, self.network = contents, network_of(contents)
         self.name, self.config, self.text = manifest.name, manifest.config, manifest.text
         self.tokenizer_json, self.chat_template = contents.text(TOKENIZER), contents.chat_template()
         self.quantization, self.target = manifest.quantization, manifest.target.name
 
     def plan(self) -> tuple[Tensor, ...]:
-        return self._contents.manifest.tensors
+        return self.contents.manifest.tensors
 
     def encode(self, tensors: Sequence[Tensor]) -> Iterator[memoryview]:
-        data = self._contents.tensor_bytes()
+        data = self.contents.tensor_bytes()
         for start in range(0, len(data), COPY_BYTES):
             yield data[start : start + COPY_BYTES]
 

@@ -87,6 +87,7 @@ class Model(contextlib.AbstractContextManager["Model"]):
         prompt_cache: str | os.PathLike[str] | None = None,
         prompt_cache_gb: float | None = None,
         trust_special_tokens: bool = False,
+        adapters: Mapping[str, str | os.PathLike[str]] | None = None,
     ) -> None:
         settings = EngineSettings(
             threads=threads,
@@ -102,10 +103,12 @@ class Model(contextlib.AbstractContextManager["Model"]):
             prompt_cache_gb=prompt_cache_gb,
         )
         # Only now, so that a mistaken setting is refused before anything is downloaded.
-        bundle = Bundle.open(_bundle_of(path))
+        bundle = Bundle.open(_bundle_of(path, adapters))
         if draft is not None:
             settings = dataclasses.replace(settings, draft=_bundle_of(draft))
         self._trust_special_tokens = trust_special_tokens
+        self._prompters: dict[str, Prompter] = {}
+        """By template, since an adapter may bring its own."""
         self._loaded = LoadedModel(bundle, settings)
         weakref.finalize(self, self._loaded.close)
 
@@ -118,6 +121,11 @@ class Model(contextlib.AbstractContextManager["Model"]):
     def can_chat(self) -> bool:
         return self._loaded.bundle.chat_template is not None
 
+    @property
+    def adapters(self) -> list[str]:
+        """The names that the option `adapter` takes."""
+        return [adapter.name for adapter in self._loaded.bundle.manifest.adapters]
+
     def describe(self) -> list[str]:
         """Say what was loaded and what was chosen, in a few lines for people to read."""
         return self._loaded.describe()
@@ -126,7 +134,7 @@ class Model(contextlib.AbstractContextManager["Model"]):
         """Return the ids that `generate` or `embed` reads for a text, or `chat` for some messages and options."""
         given = given_options(options)
         if not isinstance(prompt, str):
-            return self._prompter.encode(read_chat(prompt, given))
+            return self._prompter(given).encode(read_chat(prompt, given))
         refuse_chat_options(given)
         suffix = read_suffix(prompt, given)
         return self._infiller.encode(prompt, suffix) if suffix else self._loaded.tokenize(prompt)
@@ -210,13 +218,15 @@ class Model(contextlib.AbstractContextManager["Model"]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @functools.cached_property
-    def _prompter(self) -> Prompter:
-        bundle = self._loaded.engine.bundle
-        if bundle.chat_template is None:
+    def _prompter(self, options: Mapping[str, Any]) -> Prompter:
+        bundle, adapter = self._loaded.engine.bundle, options.get("adapter")
+        text = (bundle.manifest.adapter(adapter).chat_template if adapter else None) or bundle.chat_template
+        if text is None:
             raise RequestError(f"{bundle.manifest.name} has no chat template. Give it plain text.", "messages")
-        template = ChatTemplate(bundle.chat_template, bundle.manifest.text.special_tokens)
-        return Prompter(template, self._loaded.tokenizer, self._trust_special_tokens)
+        if text not in self._prompters:
+            template = ChatTemplate(text, bundle.manifest.text.special_tokens)
+            self._prompters[text] = Prompter(template, self._loaded.tokenizer, self._trust_special_tokens)
+        return self._prompters[text]
 
     @functools.cached_property
     def _infiller(self) -> Infiller:
@@ -241,7 +251,7 @@ class Model(contextlib.AbstractContextManager["Model"]):
 
     def _chat_job(self, messages: Messages, options: dict[str, Any], n: int) -> Job:
         generation = read_generation(options, self._loaded.engine.default_sampling, n)
-        return self._prompter.job(read_chat(messages, options), generation)
+        return self._prompter(options).job(read_chat(messages, options), generation)
 
     def _call(
         self,
@@ -320,12 +330,16 @@ def _blaming(index: int | None) -> Iterator[None]:
         raise
 
 
-def _bundle_of(path: str | os.PathLike[str]) -> Path:
+def _bundle_of(path: str | os.PathLike[str], adapters: Mapping[str, str | os.PathLike[str]] | None = None) -> Path:
     """Return a bundle's path, compiling a checkpoint or a model of the hub first. A bare word is never looked up."""
     may_be_on_hub = isinstance(path, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(:.+)?", path)
-    if storage.is_bundle(path) or not (os.path.lexists(path) or may_be_on_hub):
+    if not isinstance(adapters, Mapping | None):
+        raise SourceError(f"adapters must be a dict from names to folders or hub ids, not {adapters!r:.80}.")
+    # A `Path` is never an id of the hub.
+    named = {name: each if isinstance(each, str) else str(Path(each).absolute()) for name, each in (adapters or {}).items()}
+    if (storage.is_bundle(path) and not named) or not (os.path.lexists(path) or may_be_on_hub):
         return Path(path)
     try:
-        return compile_into_cache(path)
+        return compile_into_cache(path, adapters=named)
     except CompileError as error:
         raise SourceError(str(error)) from None

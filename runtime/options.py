@@ -39,6 +39,7 @@ class Options(_ChatOptions, total=False):
     logprobs: int | None
     score_prompt: bool
     cache_salt: str
+    adapter: str
     json_schema: Mapping[str, Any] | type
     regex: str
     grammar: str

@@ -1,4 +1,4 @@
-"""A checkpoint with a PEFT adapter merged into it, a few rows at a time as they are read."""
+"""Reading a PEFT adapter, and a checkpoint with one merged into it, a few rows at a time as they are read."""
 
 import math
 import os
@@ -20,6 +20,7 @@ from precast.compiler.checkpoints.safetensors import SafetensorsFile
 from precast.compiler.checkpoints.tokenizer import SavedTokenizer
 from precast.compiler.checkpoints.transformers import describe_unapplied
 from precast.compiler.progress import SILENT, Progress
+from precast.runtime.bundle.manifest import Text
 from precast.runtime.errors import CompileError
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -63,7 +64,7 @@ class Adapter:
     def __init__(self, source: str | os.PathLike[str], progress: Progress = SILENT) -> None:
         self.repository = repository = _open_repository(source, progress)
         if CONFIG not in repository.files:
-            self.refuse(f"has no {CONFIG}. Give --lora the folder that PEFT's save_pretrained() wrote.")
+            self.refuse(f"has no {CONFIG}. Give the folder that PEFT's save_pretrained() wrote.")
         if WEIGHTS not in repository.files:
             pickled = "only pickled weights, which can run code when they are read, and "
             found = pickled if "adapter_model.bin" in repository.files else ""
@@ -80,6 +81,8 @@ class Adapter:
         self.parts: dict[str, dict[str, str]] = {}
         """For each tensor of the model that changes, the names of the adapter's tensors by their roles."""
         self.scales: dict[str, float] = {}
+        self.skipped = list(filter(_VISION.search, self.file.tensors))
+        self.base_name = self.config.get("base_model_name_or_path") or "the model that it was trained on"
         for stored in self.file.tensors:
             if not _VISION.search(stored):
                 self._add(stored)
@@ -88,6 +91,35 @@ class Adapter:
 
     def refuse(self, problem: str) -> NoReturn:
         raise CompileError(f"The adapter {self.repository.location} {problem}") from None
+
+    def read_text(self, base_json: str) -> tuple[SavedTokenizer, Text, list[str]]:
+        """Return the tokenizer and settings that lie beside it, which it was trained with, and notes on them."""
+        saved = SavedTokenizer(self.repository, base_json)
+        text, notes = read_generation(self.repository, {}, saved)
+        return saved, text, saved.notes + notes
+
+    def check_factors(self, name: str, shape: tuple[int, ...], model: str) -> None:
+        """Refuse factors that do not fit a model's tensor."""
+        parts = self.parts.get(name, {})
+        found = {role: self.file.tensors[parts[role]].shape for role in parts.keys() - {"whole", "base"}}
+        if not found:
+            return
+        rank = (found.get("down") or found.get("embedding_down") or (0,))[0]
+        rows, columns = shape[0], shape[-1]
+        linear = {"down": (rank, columns), "up": (rows, rank)}
+        embedding = {"embedding_down": (rank, rows), "embedding_up": (columns, rank)}
+        if len(shape) != 2 or found not in (linear, linear | {"magnitude": (rows,)}, embedding):
+            shapes = " and ".join(str(list(found[role])) for role in sorted(found))
+            self.refuse_mismatch(f"has factors of {shapes} for {name}, which is {list(shape)} in {model}")
+
+    def factors(self, name: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """Return the two matrices whose product, times its scale, is added to a tensor."""
+        parts = {role: stored for role, stored in self.parts[name].items() if role.endswith(("up", "down"))}
+        down, up = (self.file.read(parts[role]).astype(np.float64) for role in sorted(parts))
+        return (up, down) if "up" in parts else (down.T, up.T)
+
+    def refuse_mismatch(self, problem: str) -> NoReturn:
+        self.refuse(f"{problem}. Use it with {self.base_name}.")
 
     def _add(self, stored: str) -> None:
         if (found := _NAME.fullmatch(stored)) is None:
@@ -117,13 +149,20 @@ class Adapter:
         return float(value)
 
 
+def open_adapters(sources: Mapping[str, str | os.PathLike[str]], progress: Progress = SILENT) -> dict[str, Adapter]:
+    for name in sources:
+        if not (isinstance(name, str) and 0 < len(name) <= 200 and name.isprintable() and name == name.strip()):
+            raise CompileError(f"{name!r:.80} cannot name an adapter. Use 1 to 200 printable characters.")
+    return {name: Adapter(source, progress) for name, source in sources.items()}
+
+
 def _open_repository(source: str | os.PathLike[str], progress: Progress) -> Repository:
     if is_hub_id(source):
         from precast.compiler.checkpoints.hub import open_repository
 
         return open_repository(str(source), None, progress)
     if not Path(source).is_dir():
-        raise CompileError(f"There is no folder named '{source}'. Give --lora a PEFT adapter's folder or hub id.")
+        raise CompileError(f"There is no folder named '{source}'. Give a PEFT adapter's folder or hub id.")
     return LocalFolder(Path(source))
 
 
@@ -133,9 +172,7 @@ class MergedCheckpoint:
         self._factors: tuple[str, NDArray[np.float64], NDArray[np.float64]] | None = None
         self.name = f"{base.name}+{adapter.repository.name.rpartition('/')[2]}"
         self.config = base.config
-        # What lies beside an adapter is what it was trained with.
-        saved = SavedTokenizer(adapter.repository, base.tokenizer_json)
-        text, notes = read_generation(adapter.repository, {}, saved)
+        saved, text, notes = adapter.read_text(base.tokenizer_json)
         self.tokenizer_json, self.chat_template = saved.json, saved.chat_template or base.chat_template
         self.text = replace(
             base.text,
@@ -145,7 +182,7 @@ class MergedCheckpoint:
             suppress_tokens=text.suppress_tokens or base.text.suppress_tokens,
         )
         self.notes = [note for note in base.notes if note != describe_unapplied(adapter.repository)]
-        self.notes += saved.notes + notes
+        self.notes += notes
         self._unties = EMBEDDING in adapter.parts or HEAD in adapter.parts
         if self._unties:
             self._untie()
@@ -164,10 +201,10 @@ class MergedCheckpoint:
         tensors = {name: self._base.tensors[stored] for name, stored in self._stored_names.items()}
         for name in {*self._adapter.parts, *([HEAD] if self._replacement(HEAD) else [])}:
             if name not in tensors:
-                self._refuse_mismatch(f"changes {name}, which {self._base.name} lacks")
+                self._adapter.refuse_mismatch(f"changes {name}, which {self._base.name} lacks")
             stored = self._replacement(name)
             shape = self._adapter.file.tensors[stored].shape if stored else tensors[name].shape
-            self._check_factors(name, shape)
+            self._adapter.check_factors(name, shape, self._base.name)
             # bfloat16 would round away much of what a small adapter adds.
             tensors[name] = StoredTensor(shape, "float32" if tensors[name].dtype == "float32" else "float16")
         return tensors
@@ -202,29 +239,8 @@ class MergedCheckpoint:
         tied = name == HEAD and self._stored_names.get(HEAD) == self._stored_names.get(EMBEDDING)
         return self._adapter.parts.get(EMBEDDING, {}).get("base") if tied else None
 
-    def _check_factors(self, name: str, shape: tuple[int, ...]) -> None:
-        parts = self._adapter.parts.get(name, {})
-        found = {role: self._adapter.file.tensors[parts[role]].shape for role in parts.keys() - {"whole", "base"}}
-        if not found:
-            return
-        rank = (found.get("down") or found.get("embedding_down") or (0,))[0]
-        rows, columns = shape[0], shape[-1]
-        linear = {"down": (rank, columns), "up": (rows, rank)}
-        embedding = {"embedding_down": (rank, rows), "embedding_up": (columns, rank)}
-        if len(shape) != 2 or found not in (linear, linear | {"magnitude": (rows,)}, embedding):
-            shapes = " and ".join(str(list(found[role])) for role in sorted(found))
-            self._refuse_mismatch(f"has factors of {shapes} for {name}, which is {list(shape)} in {self._base.name}")
-
     def _factors_of(self, name: str) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """Return the two matrices whose product is added. They are kept while their tensor is read."""
+        """They are kept while their tensor is read."""
         if self._factors is None or self._factors[0] != name:
-            parts = {
-                role: stored for role, stored in self._adapter.parts[name].items() if role.endswith(("up", "down"))
-            }
-            down, up = (self._adapter.file.read(parts[role]).astype(np.float64) for role in sorted(parts))
-            self._factors = (name, up, down) if "up" in parts else (name, down.T, up.T)
+            self._factors = (name, *self._adapter.factors(name))
         return self._factors[1:]
-
-    def _refuse_mismatch(self, problem: str) -> NoReturn:
-        base = self._adapter.config.get("base_model_name_or_path") or "the model that it was trained on"
-        self._adapter.refuse(f"{problem}. Use it with {base}.")

@@ -25,12 +25,13 @@ def require_compiler(subject: str = "This") -> None:
         )
 
 
-def compile_into_cache(source: str | os.PathLike[str], *, progress: bool = True, **options: str | bool | None) -> Path:
+def compile_into_cache(source: str | os.PathLike[str], *, progress: bool = True, **options: object) -> Path:
     """Return a source's bundle in the user's cache, which is compiled only if it is missing or stale.
 
     `options` are those of `compile`. For a source that is a bundle, this is a copy with libraries for this release.
     """
-    require_compiler(f"'{source}' is not a bundle, and this")
+    needs = "Adapters are compiled into a bundle" if options.get("adapters") else f"'{source}' is not a bundle"
+    require_compiler(f"{needs}, and this")
     arguments = json.dumps({"source": os.fspath(source), "progress": progress, **options})
     command = [sys.executable, "-P", "-m", "precast.compiler.on_demand", arguments]
     # Standard input may hold a prompt.
