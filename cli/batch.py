@@ -71,6 +71,7 @@ def _identity(bundle: Bundle) -> object:
     manifest = bundle.manifest
     libraries = {library.file for library in manifest.target.libraries}
     hashes = sorted(file.sha256 for name, file in manifest.files.items() if name not in libraries)
+    hashes += map(repr, manifest.adapters)
     return hashes, manifest.main.kv_dtype, manifest.target.device
 
 

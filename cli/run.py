@@ -62,7 +62,8 @@ def command(
     Sampling(**{field.name: options[field.name] for field in dataclasses.fields(Sampling) if field.name in options})
     if len(adapters := source["adapters"]) > 1:
         raise click.UsageError("run answers with one --adapter. `precast serve` and `precast batch` take several.")
-    options |= {"adapter": name for name in adapters}
+    if adapters:
+        (options["adapter"],) = adapters
     if raw and system is not None:
         raise click.UsageError("--system needs the chat template, which --raw leaves out.")
     if prompt == "-":

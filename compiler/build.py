@@ -104,7 +104,15 @@ def compile(
 class Build:
     """Fills one folder. Everything that can be refused quickly is, before any weight is downloaded."""
 
-    def __init__(self, source: Source, folder: Path, kv_dtype: KVType | None, target: str, progress: Progress, adapters: Mapping[str, Adapter]) -> None:
+    def __init__(
+        self,
+        source: Source,
+        folder: Path,
+        kv_dtype: KVType | None,
+        target: str,
+        progress: Progress,
+        adapters: Mapping[str, Adapter],
+    ) -> None:
         progress.say(f"Compiling {source.name}: {source.quantization} weights, target {target}")
         self._source, self._folder, self._progress = source, folder, progress
         if adapters and not isinstance(source.network, DecoderNetwork):

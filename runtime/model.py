@@ -336,7 +336,9 @@ def _bundle_of(path: str | os.PathLike[str], adapters: Mapping[str, str | os.Pat
     if not isinstance(adapters, Mapping | None):
         raise SourceError(f"adapters must be a dict from names to folders or hub ids, not {adapters!r:.80}.")
     # A `Path` is never an id of the hub.
-    named = {name: each if isinstance(each, str) else str(Path(each).absolute()) for name, each in (adapters or {}).items()}
+    named = {
+        name: each if isinstance(each, str) else str(Path(each).absolute()) for name, each in (adapters or {}).items()
+    }
     if (storage.is_bundle(path) and not named) or not (os.path.lexists(path) or may_be_on_hub):
         return Path(path)
     try:

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, Literal, NamedTuple, Protocol, Self, runtime_checkable
 
 from prometheus_client.core import Metric
@@ -47,6 +47,8 @@ class Card(NamedTuple):
     context: int
     abilities: tuple[Ability, ...]
     """There are none for a bundle that could not be read, whose requests get that error."""
+    adapters: tuple[str, ...] = ()
+    """Names that select it with an adapter."""
 
     def require(self, ability: Ability) -> None:
         if self.abilities and ability not in self.abilities:
@@ -65,6 +67,8 @@ class ServedModel:
     abilities: tuple[Ability, ...] = ("completion", "chat")
     adapter: str | None = None
     """The adapter that the request's `model` chose."""
+    adapters: Mapping[str, Self] = field(default_factory=dict)
+    """The model as each of its adapters makes it."""
     special_tokens: Mapping[str, str] = field(default_factory=dict)
     chat_template: str | None = None
 
@@ -79,31 +83,40 @@ class ServedModel:
         trust_special_tokens: bool = False,
     ) -> Self:
         tokenizer.check_large = partial(limits.check_text, context)
-        prompter = None
-        if template:
-            chat_template = ChatTemplate(template, manifest.text.special_tokens)
-            prompter = Prompter(chat_template, tokenizer, trust_special_tokens=trust_special_tokens)
-        return cls(
-            name=alias or manifest.name,
-            tokenizer=tokenizer,
-            prompter=prompter,
-            context=context,
-            default_sampling=Sampling(**manifest.text.sampling_defaults),  # type: ignore[arg-type]
-            abilities=abilities_of(manifest, prompter.dialect if prompter else None),
-            special_tokens=manifest.text.special_tokens,
-            chat_template=template,
-        )
+
+        @cache
+        def with_template(template: str | None) -> Self:
+            prompter = None
+            if template:
+                chat_template = ChatTemplate(template, manifest.text.special_tokens)
+                prompter = Prompter(chat_template, tokenizer, trust_special_tokens=trust_special_tokens)
+            return cls(
+                name=alias or manifest.name,
+                tokenizer=tokenizer,
+                prompter=prompter,
+                context=context,
+                default_sampling=Sampling(**manifest.text.sampling_defaults),  # type: ignore[arg-type]
+                abilities=abilities_of(manifest, prompter.dialect if prompter else None),
+                special_tokens=manifest.text.special_tokens,
+                chat_template=template,
+            )
+
+        adapters = {
+            each.name: replace(with_template(each.chat_template or template), name=each.name, adapter=each.name)
+            for each in manifest.adapters
+        }
+        return replace(with_template(template), adapters=adapters)
 
     @property
     def card(self) -> Card:
-        return Card(self.name, self.context, self.abilities)
+        return Card(self.name, self.context, self.abilities, tuple(self.adapters))
 
     @property
     def generates(self) -> bool:
         return "completion" in self.abilities
 
     def with_adapter(self, adapter: str | None) -> Self:
-        return self if adapter is None else replace(self, name=adapter, adapter=adapter)
+        return self if adapter is None else self.adapters[adapter]
 
     @cached_property
     def infiller(self) -> Infiller:

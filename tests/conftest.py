@@ -13,7 +13,7 @@ import pytest
 from precast.compiler import compile
 from precast.compiler.cache import cached_bundle
 from precast.runtime.bundle.writing import locked
-from support import checkpoints, tiny
+from support import adapters, checkpoints, tiny
 from support.families import CASES
 
 STORE = Path(__file__).parent.parent / ".pytest_cache" / "precast"
@@ -77,6 +77,28 @@ def family_bundle(tiny_bundle):
 
     def get(name, quant="none", **options):
         return tiny_bundle(quant, **{"kv_dtype": CASES[name].kv_dtype} | options, **CASES[name].config)
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def adapted_bundle(tiny_bundle):
+    """A function that returns the tiny bundle with adapters, each of `TINY_ADAPTERS` and named for its last word."""
+
+    @functools.cache
+    def get(quant="q8", names=("wide", "narrow")):
+        recipe = hashlib.sha256(inspect.getsource(adapters).encode()).hexdigest()[:12]
+        folders = {name: STORE / "adapters" / recipe / name for name in names}
+        for name, folder in folders.items():
+            base, settings = adapters.TINY_ADAPTERS[f"tiny-lora-{name}"]
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with locked(folder.parent):
+                if not folder.exists():
+                    adapters.write_tiny_adapter(folder.with_name("partial"), base, **settings).rename(folder)
+        source = tiny_bundle(quant, **base)
+        return cached_bundle(
+            source, lambda output: compile(source, output, adapters=folders), root=STORE, adapters=folders
+        )
 
     return get
 

@@ -134,11 +134,16 @@ def _blocks(down: NDArray[np.float16], up: NDArray[np.float16]) -> bytes:
 def _read_text(adapter: Adapter, base: Base) -> tuple[str | None, list[str]]:
     """Return the adapter's chat template if it is not the model's, and notes. All adapters share one tokenizer."""
     saved, text, notes = adapter.read_text(base.tokenizer_json)
-    if saved.json != base.tokenizer_json and Tokenizer(saved.json).vocabulary() != Tokenizer(base.tokenizer_json).vocabulary():
+    if (
+        saved.json != base.tokenizer_json
+        and Tokenizer(saved.json).vocabulary() != Tokenizer(base.tokenizer_json).vocabulary()
+    ):
         adapter.refuse(f"has other tokens than {base.name}, whose tokenizer all its adapters share. {MERGE}")
     if stops := set(text.stop_tokens) - set(base.text.stop_tokens):
         adapter.refuse(f"ends an answer at token {min(stops)}, and {base.name} does not. {MERGE}")
-    if text.sampling_defaults.items() - base.text.sampling_defaults.items() or set(text.suppress_tokens) - set(base.text.suppress_tokens):
+    if text.sampling_defaults.items() - base.text.sampling_defaults.items() or set(text.suppress_tokens) - set(
+        base.text.suppress_tokens
+    ):
         notes.append("Its generation_config.json is not followed. Requests have the model's defaults.")
     if adapter.skipped:
         notes.append(f"Its tensors for images are left out, such as {adapter.skipped[0]}.")

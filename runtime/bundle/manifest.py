@@ -167,6 +167,9 @@ class Adapter(Struct, frozen=True, omit_defaults=True):
     chat_template: str | None = None
     """The one that it was trained with, if that is not the model's."""
 
+    def describe(self) -> str:
+        return f"{self.name} (rank {self.rank})"
+
 
 class Decoder(Component, frozen=True, kw_only=True):
     """A network that generates text."""

@@ -42,7 +42,7 @@ def load(bundle: Bundle, settings: EngineSettings, tokenizer: Tokenizer, memory:
         _check_draft(bundle, draft, tokenizer, vocabulary)
         bundles.append(draft)
     if manifest.adapters:
-        notes.append(f"Adapters {', '.join(f'{each.name} (rank {each.rank})' for each in manifest.adapters)}")
+        notes.append(f"Adapters {', '.join(each.describe() for each in manifest.adapters)}")
     can_shift = all(group.can_shift for each in bundles for group in each.manifest.decoder.cache_groups)
     if settings.cache_reuse:
         notes.append(

@@ -91,6 +91,7 @@ class GenerationFields(_SamplingFields, kw_only=True):
             stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
             cache_salt=self.cache_salt,
+            adapter=model.adapter or "",
             json_schema=respell_schema(self.json_schema if schema is None else schema),
             strict_schema=not output_format or (output_format.json_schema or output_format).strict is not False,
             regex=self.regex,

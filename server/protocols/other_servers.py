@@ -87,7 +87,7 @@ _EQUIVALENTS = {
     "function_call": "tool_choice",
     "functions": "tools",
     "logprobs": "/v1/chat/completions",
-    "lora": "the server's flag --lora",
+    "lora": "model, with a name that the server's flag --adapter gave",
     "n": "/v1/chat/completions",
     "n_indent": "/infill",
     "n_probs": "logprobs on /v1/completions",

@@ -56,27 +56,26 @@ SAMPLINGS = (
     Sampling(temperature=0.9, top_k=20, top_p=0.9, repetition_penalty=1.2, frequency_penalty=0.3),
     Sampling(min_p=0.01, typical_p=0.9, dry_multiplier=0.8, xtc_probability=0.5, xtc_threshold=0.02),
 )
-OPTIONS = st.fixed_dictionaries(
-    {
-        "sampling": st.sampled_from(SAMPLINGS),
-        "choice": st.integers(0, 1),
-        "max_tokens": st.sampled_from([24, 0, 1, 7, 40]),
-        "score_prompt": st.sampled_from([False, False, True]),
-        "cache_salt": st.sampled_from(["", "", "", "tenant"]),
-        "call": st.sampled_from([None, 1, 1, 2]),
-        "ignore_eos": st.sampled_from([True, False]),
-    }
-)
+OPTIONS = {
+    "sampling": st.sampled_from(SAMPLINGS),
+    "choice": st.integers(0, 1),
+    "max_tokens": st.sampled_from([24, 0, 1, 7, 40]),
+    "score_prompt": st.sampled_from([False, False, True]),
+    "cache_salt": st.sampled_from(["", "", "", "tenant"]),
+    "call": st.sampled_from([None, 1, 1, 2]),
+    "ignore_eos": st.sampled_from([True, False]),
+}
 
 
 def paged_managers(core):
     return [manager for manager in core.scheduler.cache.managers if isinstance(manager, FullManager)]
 
 
-def machine_for(make_core, seen):
+def machine_for(make_core, seen, adapters=()):
     """`make_core(pages, step_tokens, drafter, threads)` builds a core. `seen` counts what the runs exercised."""
     lone = make_core(CONTEXT // PAGE, 512, None, 1)
     known = {}
+    choices = st.fixed_dictionaries(OPTIONS | ({"adapter": st.sampled_from(adapters)} if adapters else {}))
 
     def cold_run(request):
         if repr(request) not in known:
@@ -111,17 +110,17 @@ def machine_for(make_core, seen):
             self.chats = []
             seen[f"{threads} threads"] += 1
 
-        @rule(text=st.sampled_from(TEXTS), length=st.sampled_from([33, 1, 5, 16, 32, 47, 70]), options=OPTIONS)
+        @rule(text=st.sampled_from(TEXTS), length=st.sampled_from([33, 1, 5, 16, 32, 47, 70]), options=choices)
         def arrive(self, text, length, options):
             self.add(request_for(text[:length], **options))
 
-        @rule(text=st.sampled_from(TEXTS), length=st.sampled_from([20, 32, 40]), options=OPTIONS)
+        @rule(text=st.sampled_from(TEXTS), length=st.sampled_from([20, 32, 40]), options=choices)
         def arrive_with_three_choices(self, text, length, options):
             for choice in range(3):
                 self.add(request_for(text[:length], **options | {"choice": choice}))
 
         @precondition(lambda self: self.chats)
-        @rule(options=OPTIONS)
+        @rule(options=choices)
         def go_on_with_a_chat(self, options):
             self.add(request_for((*self.chats[-1][: CONTEXT - 3], 1, 2), **options))
 
@@ -142,7 +141,7 @@ def machine_for(make_core, seen):
                     self.step()
 
         @precondition(lambda self: self.folder and self.chats)
-        @rule(damaged=st.sampled_from([None, None, 0, 1, 5]), options=OPTIONS)
+        @rule(damaged=st.sampled_from([None, None, 0, 1, 5]), options=choices)
         def go_on_from_the_disk(self, damaged, options):
             for manager in paged_managers(self.core):
                 for page in list(manager.pool._idle):
@@ -185,6 +184,7 @@ def machine_for(make_core, seen):
             for group, memory in zip(self.core.executor.groups, self.core.executor.program.pools, strict=True):
                 memory[[0, *self.core.scheduler.cache.manager_of(group).pool._free]] = np.uint8(0xFF)
             seen["restores"] += any(sequence.restoring for sequence in self.core.scheduler.running)
+            seen["mixed adapters"] += len({each.request.adapter for each in self.core.scheduler.running}) > 1
             for sequence, event in self.core.step():
                 assert not isinstance(event, Exception), event
                 self.live[sequence].append(event)
@@ -194,7 +194,7 @@ def machine_for(make_core, seen):
 
     class HybridMachine(Machine):
         @precondition(lambda self: self.chats)
-        @rule(kept=st.sampled_from([-1, -9, -20, 17, 40]), options=OPTIONS)
+        @rule(kept=st.sampled_from([-1, -9, -20, 17, 40]), options=choices)
         def edit_a_chat(self, kept, options):
             self.add(request_for((*self.chats[-1][:kept][: CONTEXT - 12], *TEXTS[2][:9]), **options))
 
@@ -229,7 +229,7 @@ def machine_for(make_core, seen):
     return HybridMachine if isinstance(lone.scheduler.cache.managers[-1], RecurrentManager) else Machine
 
 
-def explore(make_core, examples, wanted=("accepted drafts", "rejected drafts")):
+def explore(make_core, examples, wanted=("accepted drafts", "rejected drafts"), adapters=()):
     seen = collections.Counter()
     limits = settings(
         max_examples=examples,
@@ -239,7 +239,7 @@ def explore(make_core, examples, wanted=("accepted drafts", "rejected drafts")):
         print_blob=True,
         suppress_health_check=list(HealthCheck),
     )
-    machine = machine_for(make_core, seen)
+    machine = machine_for(make_core, seen, adapters)
     # CI must repeat. Elsewhere each run explores new histories, which may by chance miss one of the `wanted` events.
     if os.environ.get("CI") != "true":
         run_state_machine_as_test(machine, settings=limits)
@@ -286,6 +286,11 @@ def test_scheduling_changes_no_bit_of_a_compiled_model(tiny_bundle, quant, kv_dt
     # The same weights in another format draft right often, but not always.
     draft = functools.partial(tiny_bundle, quant="q4", kv_dtype="q8")
     explore(compiled_cores(tiny_bundle(quant=quant, kv_dtype=kv_dtype), draft), examples=20)
+
+
+def test_scheduling_changes_no_bit_with_adapters(adapted_bundle, tiny_bundle):
+    wanted = ("accepted drafts", "rejected drafts", "mixed adapters", "restores")
+    explore(compiled_cores(adapted_bundle(), tiny_bundle), 20, wanted, adapters=("wide", "narrow", ""))
 
 
 @pytest.mark.usefixtures("close_checkpoints")

@@ -9,6 +9,8 @@ from safetensors.numpy import save_file
 
 from support.checkpoints import random_weights, tiny_config
 
+STACKED = {"model_type": "phi3", "tie_word_embeddings": False}
+
 TINY_ADAPTERS = {
     # Its base ties the head to the embedding, and the adapter changes only the embedding.
     "tiny-lora": (
@@ -22,11 +24,22 @@ TINY_ADAPTERS = {
         },
     ),
     "tiny-dora": (
-        {"model_type": "phi3", "tie_word_embeddings": False},
+        STACKED,
         {"target_modules": ["qkv_proj", "gate_up_proj", "lm_head"], "use_dora": True},
     ),
 }
 """Overrides for the base checkpoint and for the adapter's config, by the name of the recording."""
+
+MATRICES = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+TINY_ADAPTERS |= {
+    # These can be chosen by request. The first has ranks of one, two and three blocks.
+    "tiny-lora-wide": ({}, {"target_modules": MATRICES, "r": 20, "rank_pattern": {"k_proj": 3, "up_proj": 33}}),
+    "tiny-lora-narrow": (
+        {},
+        {"target_modules": ["q_proj", "down_proj"], "use_rslora": True, "alpha_pattern": {"down_proj": 3}, "seed": 2},
+    ),
+    "tiny-lora-stacked": (STACKED, {"target_modules": ["qkv_proj", "gate_up_proj"]}),
+}
 
 
 def write_tiny_adapter(folder, base=None, seed=1, **config_overrides):
