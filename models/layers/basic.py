@@ -81,3 +81,12 @@ class RMSNorm:
 
     def __call__(self, x: Tensor) -> Tensor:
         return ops.rms_norm(x, self.weight, self.epsilon)
+
+
+class LayerNorm:
+    def __init__(self, name: str, width: int, epsilon: float, bias: bool = True) -> None:
+        self.weight, self.epsilon = Weight(f"{name}.weight", (width,), "vector"), epsilon
+        self.bias = Weight(f"{name}.bias", (width,), "vector") if bias else None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return ops.layer_norm(x, self.weight, self.bias, self.epsilon)

@@ -60,7 +60,7 @@ class Decoder:
     def parts(self, kind: type[_Part]) -> list[_Part]:
         """Return the distinct values of a type that the model's layers hold, such as its weights."""
         return list(
-            dict.fromkeys(_find(kind, [self.embedding, self.layer_inputs, self.blocks, self.norm, self.output]))
+            dict.fromkeys(find_parts(kind, [self.embedding, self.layer_inputs, self.blocks, self.norm, self.output]))
         )
 
     @cached_property
@@ -94,9 +94,10 @@ class Decoder:
         return logits if scale == 1 else ops.scale(logits, scale)
 
 
-def _find(kind: type[_Part], value: object) -> Iterator[_Part]:
+def find_parts(kind: type[_Part], value: object) -> Iterator[_Part]:
+    """Yield the values of a type that some layers hold."""
     if isinstance(value, kind):
         yield value
     elif isinstance(value, list | tuple) or callable(value):
         for part in value if isinstance(value, list | tuple) else vars(value).values():
-            yield from _find(kind, part)
+            yield from find_parts(kind, part)
