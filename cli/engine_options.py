@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from precast.cli.options import resolve_model
+from precast.cli.options import Command, resolve_model
 from precast.runtime.settings import PROMPT_CACHE_GB, EngineSettings
 
 _OPTIONS = (
@@ -61,19 +61,29 @@ _OPTIONS = (
 )
 
 
+def engine_flags(command: Command) -> Command:
+    """Add the flags to a command, which hands them to `take_settings`."""
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+def take_settings(flags: dict[str, Any]) -> EngineSettings:
+    """Remove the engine's flags from a command's, and return them checked."""
+    chosen = {field.name: flags.pop(field.name) for field in fields(EngineSettings)}
+    # Checked before a draft model is downloaded and compiled for nothing.
+    EngineSettings(**chosen)
+    if chosen["draft"] is not None:
+        chosen["draft"] = resolve_model(chosen["draft"])
+    return EngineSettings(**chosen)
+
+
 def engine_options(command: Callable[..., None]) -> Callable[..., None]:
     """Add the flags to a command, which takes them as `settings: EngineSettings`."""
 
     @functools.wraps(command)
-    def with_settings(*arguments: Any, **options: Any) -> None:
-        chosen = {field.name: options.pop(field.name) for field in fields(EngineSettings)}
-        # Checked before a draft model is downloaded and compiled for nothing.
-        EngineSettings(**chosen)
-        if chosen["draft"] is not None:
-            chosen["draft"] = resolve_model(chosen["draft"])
-        command(*arguments, settings=EngineSettings(**chosen), **options)
+    def with_settings(*arguments: Any, **flags: Any) -> None:
+        settings = take_settings(flags)
+        command(*arguments, settings=settings, **flags)
 
-    decorated: Callable[..., None] = with_settings
-    for option in reversed(_OPTIONS):
-        decorated = option(decorated)
-    return decorated
+    return engine_flags(with_settings)

@@ -1,1 +1,1 @@
-"""The HTTP server: protocols in front of one model, which runs in this process or on a cluster."""
+"""The HTTP server: protocols in front of models, which run in this process or on a cluster."""

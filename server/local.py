@@ -29,10 +29,12 @@ class LocalClient:
         self._embedding_thread = ThreadPoolExecutor(1, "precast-encoder")
         self._workers = Workers()
         self._embedding_requests = self._embedded_tokens = 0
-        # The first constraint has llguidance index the vocabulary with the GIL held, which would stall streams later.
+
+    def warm_up(self) -> None:
+        """Start the process that runs grammars, for which the first constrained request would otherwise wait."""
         warm_up = Request(prompt=(0,), sampling=Sampling(), seed=0, max_tokens=0, constraint=Constraint())
         with contextlib.suppress(RequestError):
-            list(loaded.engine.generate_blocking(warm_up))
+            list(self._loaded.engine.generate_blocking(warm_up))
 
     @property
     def healthy(self) -> bool:

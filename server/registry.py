@@ -34,7 +34,7 @@ class Loader(Protocol):
     def load(self) -> Running: ...
 
     def unload(self) -> None:
-        """Stop the engine, and give its memory back to the system."""
+        """Stop the engine, and if it runs, and give its memory back to the system."""
 
     def fits_beside(self, others: Sequence["Loader"]) -> bool:
         """Tell whether there is memory for it while those are loaded. This one does not block."""
@@ -103,7 +103,8 @@ class Registry:
         for name, count in Counter(choice.name for choice in self.choices).items():
             if count > 1:
                 raise SettingsError(f"Two models are named {name!r}. Give each a name of its own, as NAME=MODEL.")
-        typed = {name: Choice(entry) for entry in reversed(entries) for name in entry.other_names}
+        counts = Counter(name for entry in entries for name in set(entry.other_names))
+        typed = {name: Choice(entry) for entry in entries for name in entry.other_names if counts[name] == 1}
         self._by_name = typed | {choice.name: choice for choice in self.choices}
         self._arrivals = itertools.count()
         self._change: asyncio.Task[None] | None = None
@@ -159,7 +160,7 @@ class Registry:
             stopped = [entry for entry in self._loaded() if self._has_stopped(entry)]
             self._leaving = [*stopped, *(self._in_the_way_of(wanted, stopped) if wanted else ())]
         for entry in self.entries:
-            if entry.running and entry not in self._leaving:
+            if entry.running and entry not in self._leaving and not self._has_stopped(entry):
                 _admit(entry)
         if self._change is not None:
             return
@@ -173,6 +174,12 @@ class Registry:
             self._timer.cancel()
         if (delay := min((entry.expires_in for entry in idle), default=math.inf)) < math.inf:
             self._timer = asyncio.get_running_loop().call_later(delay, self.advance)
+
+    def close(self) -> None:
+        """Unload every model, once the event loop has ended."""
+        for entry in self.entries:
+            if entry.loader:
+                entry.loader.unload()
 
     def _loaded(self) -> list[Entry]:
         """Return the models that could be unloaded."""
@@ -209,6 +216,9 @@ class Registry:
         entry.loading, started = True, time.monotonic()
         try:
             await asyncio.to_thread(entry.loader.check)
+            if self._in_the_way_of(entry, in_the_way):
+                # Its bundle has grown or been mended since those were chosen, and `advance` chooses again.
+                return
             await self._unload(in_the_way)
             entry.running = await asyncio.to_thread(entry.loader.load)
         except Exception as error:

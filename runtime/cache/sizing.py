@@ -26,6 +26,10 @@ class Capacity:
     weight_bytes: int
     step_tokens: int
     step_sequences: int
+    least_bytes: int = 0
+    """The least memory that gives this context, weights and working space included."""
+    most_bytes: int = 0
+    """What it comes to with every page in use."""
 
     @property
     def cache_bytes(self) -> int:
@@ -128,8 +132,12 @@ def fit(manifests: list[Manifest], settings: EngineSettings, memory: int) -> Cap
             f"but {format_bytes(memory)} of {'memory' if on_cpu else 'GPU memory'} is available. {remedy}."
         )
     sized = budget.divide(pages)
+    context = settings.max_context or min(limits.context, pages * page_tokens)
+    least_pages = -(-(settings.kv_cache_tokens or context) // page_tokens)
     return Capacity(
-        context=settings.max_context or min(limits.context, pages * page_tokens),
+        context=context,
+        least_bytes=weight_bytes + working_bytes + sum(each.least_bytes(least_pages) for each in managers),
+        most_bytes=weight_bytes + working_bytes + sum(each.pages * each.page_bytes for each in sized),
         managers=sized,
         weight_bytes=weight_bytes,
         step_tokens=step_tokens,

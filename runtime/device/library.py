@@ -6,7 +6,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -31,17 +31,24 @@ def _argument(value: Any) -> Any:
     return [as_tensor(array) for array in value] if isinstance(value, list) else value
 
 
+@cache
+def _load(path: Path) -> tuple[ctypes.PyDLL, Any]:
+    """Load a library once for the life of the process, however often its model is loaded."""
+    load_runtime()
+    symbols = ctypes.PyDLL(str(path))
+    # `load_module` goes by a suffix, which a library that is loaded from memory lacks.
+    module = tvm_ffi.get_global_func("ffi.Module.load_from_file.so")(str(path), "so")
+    tvm_ffi.get_global_func("ffi.ModuleGlobalsAdd")(module)
+    return symbols, module
+
+
 class NativeLibrary:
     """A loaded library, and the threads that run its kernels."""
 
     def __init__(self, path: Path, threads: int, gpu: Any = None) -> None:
         self._devices = [(_CPU, 0)] if gpu is None else [(gpu.dlpack_device_type(), gpu.index), (_CPU, 0)]
         try:
-            load_runtime()
-            self._symbols = symbols = ctypes.PyDLL(str(path))
-            # `load_module` goes by a suffix, which a library that is loaded from memory lacks.
-            self._module = tvm_ffi.get_global_func("ffi.Module.load_from_file.so")(str(path), "so")
-            tvm_ffi.get_global_func("ffi.ModuleGlobalsAdd")(self._module)
+            symbols, self._module = _load(path)
         except (OSError, RuntimeError) as error:
             raise BundleError(f"The compiled library cannot be loaded: {error}. Compile the bundle again.") from None
         symbols.precast_open_pool.restype = ctypes.c_void_p

@@ -1,17 +1,18 @@
 """A bundle's components, loaded. Callers ask for the one that they need, and only this module tells them apart."""
 
 import math
-from typing import cast
+from typing import NamedTuple, cast
 
 from precast.runtime.bundle.bundle import Bundle
-from precast.runtime.bundle.manifest import Probe
+from precast.runtime.bundle.manifest import Manifest, Probe
+from precast.runtime.cache.sizing import WORKING_BYTES, fit
 from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.device.program import open_gpu
 from precast.runtime.engine import self_test
 from precast.runtime.engine.embedder import Embedder
 from precast.runtime.engine.engine import Engine
-from precast.runtime.errors import CompileError
-from precast.runtime.host.resources import usable_cores
+from precast.runtime.errors import CompileError, SettingsError
+from precast.runtime.host.resources import format_bytes, usable_cores
 from precast.runtime.request import EngineStats
 from precast.runtime.settings import EngineSettings
 
@@ -52,6 +53,25 @@ class LoadedModel:
 
     def close(self) -> None:
         self._main.close()
+
+
+class Footprint(NamedTuple):
+    context: int
+    least_bytes: int
+    """The least memory that gives that context."""
+    most_bytes: int
+    """What it comes to with its cache full."""
+
+
+def footprint(manifests: list[Manifest], settings: EngineSettings, memory: int) -> Footprint:
+    """Return what a model, followed by its draft model if any, would make of `memory` bytes, or refuse so few."""
+    model = manifests[0]
+    if model.components.decoder:
+        capacity = fit(manifests, settings, memory)
+        return Footprint(capacity.context, capacity.least_bytes, capacity.most_bytes)
+    if (size := model.resident_bytes + WORKING_BYTES) > memory:
+        raise SettingsError(f"{model.name} needs {format_bytes(size)}, but {format_bytes(memory)} is available.")
+    return Footprint(settings.max_context or model.main.limits.context, size, size)
 
 
 def record_probe(bundle: Bundle) -> Probe:

@@ -41,6 +41,11 @@ def load_runtime() -> None:
     ctypes.CDLL(str(runtime_library()), ctypes.RTLD_GLOBAL)
 
 
+def free_activations() -> None:
+    """Empty TVM's pools of idle buffers, which outlive the models that asked for them. Those in use are untouched."""
+    importlib.import_module("tvm_ffi").get_global_func("vm.builtin.memory_manager.clear")()
+
+
 def import_lean_runtime() -> None:
     """Import `tvm_ffi` without two optional libraries that it would load. Each takes a second, and we use neither."""
     hidden = [name for name in ("ml_dtypes", "torch") if name not in sys.modules]

@@ -35,6 +35,7 @@ class Replica:
         settings = replace(spec.settings, threads=max(1, int(cores)))
         self._loaded = LoadedModel(bundle, settings, None if spec.needs_gpu else memory)
         self._engine = LocalClient(self._loaded)
+        self._engine.warm_up()
         prepare_process()
         self._spec = spec
         self._page_tokens = max((group.page_tokens for group in bundle.manifest.main.cache_groups), default=0)

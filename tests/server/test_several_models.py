@@ -1,0 +1,101 @@
+import shutil
+import sys
+from pathlib import Path
+
+import anthropic
+import openai
+import pytest
+
+from support import swapping
+from support.encoders import export_bundle
+from support.serving import HELLO, serve_process, wait_until
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="This reads /proc.")
+
+
+@pytest.fixture(scope="module")
+def server(tiny_bundle, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("several")
+    for name in ("a=b", "damaged"):
+        shutil.copytree(tiny_bundle(), folder / name)
+    (folder / "damaged" / "tokenizer.json").write_text("{")
+    models = (folder / "a=b", f"vectors={export_bundle('xlm-roberta')}", folder / "damaged")
+    with serve_process(folder, *models, "--threads=1") as clients:
+        clients.folder = folder
+        yield clients
+        assert "Traceback" not in clients.log.read_text()
+
+
+def states(server):
+    return {card.id: card.state for card in server.openai.models.list()}
+
+
+def test_models_are_listed_and_load_at_first_use(server):
+    cards = {card.id: card.abilities for card in server.openai.models.list()}
+    assert cards == {"tiny": ["completion", "chat"], "vectors": ["embedding"], "damaged": []}
+    with pytest.raises(openai.BadRequestError, match="vectors is an encoder"):
+        server.openai.chat.completions.create(model="vectors", messages=HELLO)
+    assert states(server)["vectors"] == "unloaded"
+    assert server.openai.embeddings.create(model="vectors", input="a cat").model == "vectors"
+    assert states(server)["vectors"] == "loaded"
+    assert server.metric("precast_prompt_tokens_total", model="vectors") > 0
+    assert server.metric("precast_http_requests_total", model="vectors", status="200") == 1
+
+
+def test_what_was_typed_selects_a_model_and_so_does_a_route_that_only_one_can_answer(server):
+    for name in (str(server.folder / "a=b"), None):
+        assert server.post("/v1/chat/completions", model=name, messages=HELLO, max_tokens=1)["model"] == "tiny"
+    assert "Name a model" in server.http.post("/tokenize", json={"content": "a"}).text
+
+
+def test_name_that_the_operator_did_not_give_is_not_found_even_if_it_is_a_bundle(server, tiny_bundle):
+    with pytest.raises(openai.NotFoundError, match="'tiny', 'vectors', 'damaged'"):
+        server.openai.chat.completions.create(model=str(tiny_bundle()), messages=HELLO)
+    with pytest.raises(anthropic.NotFoundError):
+        server.anthropic.messages.create(model="org/other", messages=HELLO, max_tokens=1)
+    assert "org/other" not in server.http.get("/metrics").text
+
+
+def test_damaged_model_fails_its_own_requests_until_it_is_mended(server, tiny_bundle):
+    with pytest.raises(openai.InternalServerError, match=r"tokenizer\.json is truncated"):
+        server.openai.chat.completions.create(model="damaged", messages=HELLO)
+    assert states(server)["damaged"] == "failed"
+    assert server.http.get("/health").status_code == 200
+    shutil.copy(tiny_bundle() / "tokenizer.json", server.folder / "damaged")
+    assert server.post("/v1/completions", model="damaged", prompt="a")["model"] == "damaged"
+
+
+def test_with_no_model_the_cached_bundles_that_open_are_offered(tiny_bundle, tmp_path):
+    for bundle in (tiny_bundle(), tiny_bundle("q4")):
+        shutil.copytree(bundle, tmp_path / bundle.name)
+        shutil.copy(f"{bundle}.json", tmp_path)
+    (tmp_path / "broken-q8-0123456789").mkdir()
+    (tmp_path / "broken-q8-0123456789.json").touch()
+    with serve_process(tmp_path, "--threads=1", env={"PRECAST_CACHE": str(tmp_path)}) as server:
+        assert states(server) == dict.fromkeys([tiny_bundle().name, tiny_bundle("q4").name], "unloaded")
+        assert server.post("/v1/completions", model=tiny_bundle().name, prompt="a")["choices"]
+
+
+@on_linux
+def test_quiet_model_gives_back_its_mappings_and_its_grammar_process(tiny_bundle, tmp_path):
+    with serve_process(tmp_path, tiny_bundle(), "--keep-alive=0.05", "--threads=2") as server:
+        process = Path(f"/proc/{server.process.pid}")
+        for unloads in (1, 2):
+            wait_until(lambda unloads=unloads: server.log.read_text().count("Unloaded tiny") == unloads)
+            assert tiny_bundle().name not in (process / "maps").read_text()
+            assert not any(file.read_text() for file in process.glob("task/*/children"))
+            assert server.post("/v1/completions", model="any", prompt="a", regex="yes")["choices"][0]["text"] == "yes"
+
+
+@on_linux
+def test_three_models_in_memory_for_two_keep_their_bits_and_leak_nothing(tiny_bundle, tmp_path):
+    bundles = [tiny_bundle(quant) for quant in ("q8", "q4", "none")]
+    expected = swapping.answers_alone(tmp_path, bundles, "--threads=1")
+    with swapping.with_memory_for_two(tmp_path, bundles, "--threads=2") as server:
+        swapping.swap(server, expected, loads=10)
+        before = swapping.resources(server, expected)
+        swapping.swap(server, expected, loads=35)
+        after = swapping.resources(server, expected)
+    memory, threads, files, mappings = (late - early for early, late in zip(before, after, strict=True))
+    # Threads that read requests start only when needed, and so do connections.
+    assert memory < 15e6 and threads <= 4 and files <= 3 and mappings < 40, (before, after)
