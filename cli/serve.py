@@ -189,6 +189,8 @@ def command(
     listed = listed or from_cache()
     if len(listed) > 1 and flags["alias"]:
         raise click.UsageError("--alias names one model. Name each of several as NAME=MODEL.")
+    if len(listed) > 1 and (flags["lora"] or flags["adapters"]):
+        raise click.UsageError("--lora and --adapter belong to one model. Put them in its table of a --config file.")
     if flags["alias"] and "alias" in listed[0].own_flags:
         raise click.UsageError("--alias names a MODEL that has no name yet. Leave it out.")
     if memory_gb is not None and math.isnan(memory_gb):

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from precast.cli.engine_options import take_settings
+from precast.cli.main import printable
 from precast.cli.options import resolve_model
 from precast.cli.sampling_options import take_sampling
 from precast.cli.variables import key_of, path_from, read_table
@@ -71,14 +72,19 @@ def from_file(context: click.Context, path: Path, tables: object, flags: Mapping
 def from_cache() -> list[Listed]:
     """List the cached bundles that open as they are. Those that share a name get the cache's names for them."""
     found = {}
+    adapters: set[str] = set()
     if has_compiler():
         from precast.compiler import cache
 
         for entry in cache.entries():
             try:
-                found[entry] = Bundle(Contents(entry.path), chosen_variant()).manifest.name
+                manifest = Bundle(Contents(entry.path), chosen_variant()).manifest
+                if taken := adapters & {each.name for each in manifest.adapters}:
+                    raise BundleError(f"Another bundle has an adapter named {min(taken)!r} too.")
+                adapters |= {each.name for each in manifest.adapters}
+                found[entry] = manifest.name
             except BundleError as error:
-                click.echo(f"Left out {entry.path.name}: {error}", err=True)
+                click.echo(printable(f"Left out {entry.path.name}: {error}"), err=True)
     if not found:
         raise click.UsageError("Give a MODEL. There is no cached one to offer.")
     counts = Counter(found.values())

@@ -74,6 +74,9 @@ def read_table(
         words = [str(each) for each in values]
         if isinstance(parameter.type, click.Path) or key in _PATHS_OR_IDS:
             words = [path_from(folder, word, certain=key not in _PATHS_OR_IDS) for word in words]
+        if key == "adapter":
+            parts = (word.partition("=") for word in words)
+            words = [name + equals + (path and path_from(folder, path)) for name, equals, path in parts]
         typed[parameter] = words if _repeats(parameter) else words[0]
     return typed
 

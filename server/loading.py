@@ -38,7 +38,8 @@ class ModelSpec:
         return self.with_sampling(model)
 
     def with_sampling(self, model: ServedModel) -> ServedModel:
-        return replace(model, default_sampling=replace(model.default_sampling, **self.sampling))
+        adapters = {name: self.with_sampling(adapted) for name, adapted in model.adapters.items()}
+        return replace(model, default_sampling=replace(model.default_sampling, **self.sampling), adapters=adapters)
 
 
 class Budget:

@@ -51,8 +51,6 @@ class Entry:
     running: Running | None = None
     other_names: Sequence[str] = ()
     """What selects it beside its id, such as the path that was typed."""
-    adapters: Sequence[str] = ()
-    """Names that select it with an adapter."""
     keep_alive: float = math.inf
     """Idle seconds after which it is unloaded."""
     error: str | None = None
@@ -97,7 +95,7 @@ class Registry:
     def __init__(self, entries: Sequence[Entry], any_name: bool = False) -> None:
         """With `any_name`, a lone model with no adapters answers to whatever a request calls it."""
         self.entries = entries
-        self.choices = [Choice(entry, adapter) for entry in entries for adapter in (None, *entry.adapters)]
+        self.choices = [Choice(entry, adapter) for entry in entries for adapter in (None, *entry.card.adapters)]
         """One for each id."""
         self.lone = entries[0] if any_name and len(self.choices) == 1 else None
         for name, count in Counter(choice.name for choice in self.choices).items():
@@ -144,6 +142,9 @@ class Registry:
             self.advance()
             await turn
             assert entry.running
+            if choice.adapter not in (None, *entry.card.adapters):
+                message = f"{entry.card.name} has been replaced by a bundle with no adapter {choice.adapter!r}."
+                raise ApiError(404, message, code="model_not_found", field="model")
             yield Running(entry.running.engine, entry.running.model.with_adapter(choice.adapter))
         finally:
             entry.waiting.pop(turn, None)

@@ -46,6 +46,7 @@ def test_duration(text, seconds):
     [
         ([], "", {}, "no cached one"),
         (["a", "b", "--alias=c"], "", {}, "NAME=MODEL"),
+        (["a", "b", "--adapter=c=d"], "", {}, "belong to one model"),
         (["a=", "b"], "", {}, "'a=' is neither"),
         (["x=a", "b", "--replicas=2"], "", {}, "several: x, b"),
         (["a", "--replicas=2", "--keep-alive=5m"], "", {}, "--keep-alive"),
