@@ -15,12 +15,20 @@ from precast.runtime.errors import CompileError, PrecastError
 from precast.runtime.host.resources import usable_cores
 
 
-class LibraryJob(msgspec.Struct, frozen=True, kw_only=True):
+class Job(msgspec.Struct, frozen=True, kw_only=True):
+    """The code of one variant. The module of a subclass calls `run_assigned` when it is run as a program."""
+
     network: Network
     tensors: tuple[Tensor, ...]
     target: str
     variant: str
     output: str
+
+    def run(self) -> None:
+        raise NotImplementedError
+
+
+class LibraryJob(Job, frozen=True, kw_only=True):
     dump_ir: str | None
 
     def run(self) -> None:
@@ -34,7 +42,7 @@ class LibraryJob(msgspec.Struct, frozen=True, kw_only=True):
 
 
 @contextmanager
-def start_jobs(jobs: Sequence[LibraryJob], busy: bool) -> Iterator[Callable[[], None]]:
+def start_jobs(jobs: Sequence[Job], busy: bool) -> Iterator[Callable[[], None]]:
     """Yield a function that finishes the jobs. A caller that is not `busy` meanwhile does a share of them there."""
     busy = busy and usable_cores() > 1
     count = min(usable_cores() - busy, len(jobs))
@@ -53,8 +61,8 @@ def start_jobs(jobs: Sequence[LibraryJob], busy: bool) -> Iterator[Callable[[], 
 
 
 @contextmanager
-def _worker(jobs: Sequence[LibraryJob]) -> Iterator[Callable[[], None]]:
-    command = [sys.executable, "-P", "-m", __name__]
+def _worker(jobs: Sequence[Job]) -> Iterator[Callable[[], None]]:
+    command = [sys.executable, "-P", "-m", type(jobs[0]).__module__]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
 
         def wait() -> None:
@@ -77,9 +85,13 @@ def _worker(jobs: Sequence[LibraryJob]) -> Iterator[Callable[[], None]]:
             process.kill()
 
 
-if __name__ == "__main__":
+def run_assigned(kind: type[Job]) -> None:
     try:
-        for assigned in msgspec.convert(json.loads(sys.stdin.readline()), list[LibraryJob]):
-            assigned.run()
+        for assigned in json.loads(sys.stdin.readline()):
+            msgspec.convert(assigned, kind).run()
     except (PrecastError, OSError) as error:
         sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    run_assigned(LibraryJob)

@@ -40,7 +40,7 @@ class TargetSpec:
 
     @property
     def library_suffix(self) -> str:
-        return ".dylib" if self.system == "darwin" else ".so"
+        return {"darwin": ".dylib", "windows": ".dll"}.get(self.system, ".so")
 
     @property
     def is_host(self) -> bool:
@@ -84,6 +84,9 @@ TARGETS = {
     )
 }
 
+WINDOWS = TargetSpec("windows-x86-64", "windows", "x86_64", "x86_64-w64-windows-gnu", "x86_64-windows-gnu", _X86)
+"""For exports alone: the Python runtime does not run there."""
+
 
 def _on_gpu(host: TargetSpec, name: str, device: Literal["cuda", "metal"], numbers: tuple[int, ...] = ()) -> TargetSpec:
     variant = next(variant for variant in host.variants if variant.name in ("avx2", "neon"))
@@ -112,6 +115,8 @@ def resolve_target(name: str) -> TargetSpec:
         return _on_gpu(TARGETS["macos-arm64"], name, "metal")
     if name.startswith("cuda"):
         return _cuda(name)
+    if name == WINDOWS.name:
+        raise CompileError("A bundle needs WSL on Windows, and the target x86-64. `precast export` builds for Windows.")
     if name != "native":
         choices = ", ".join(["native", *TARGETS, "cuda:sm_90", "metal"])
         raise CompileError(f"There is no target named {name!r}. Choose one of {choices}.")

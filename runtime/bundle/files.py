@@ -31,9 +31,9 @@ ALIGNMENT = 64
 MALFORMED = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
-def weights_header(tensors: Sequence[Tensor]) -> bytes:
+def weights_header(tensors: Sequence[Tensor], metadata: dict[str, str] | None = None) -> bytes:
     """The start of the weights file, padded so that the tensors after it are aligned."""
-    text = msgspec.json.encode(_weights_index(tensors))
+    text = msgspec.json.encode(({"__metadata__": metadata} if metadata else {}) | _weights_index(tensors))
     text += b" " * (-(8 + len(text)) % ALIGNMENT)
     return len(text).to_bytes(8, "little") + text
 

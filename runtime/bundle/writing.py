@@ -7,10 +7,11 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
+from typing import NamedTuple
 
 from precast.runtime.bundle import storage
 from precast.runtime.bundle.files import Contents
@@ -34,8 +35,27 @@ def pack(bundle: Path, output: Path) -> None:
         raise BundleError(describe_os_error(error, output)) from None
 
 
-def require_replaceable(output: Path, packed: bool) -> None:
-    """Only an empty folder, or a bundle of the same form with nothing else in it, may be overwritten."""
+def _bundle_files(folder: Path) -> set[str]:
+    with suppress(OSError, ValueError, RecursionError):
+        match json.loads((folder / MANIFEST).read_bytes()):
+            case {"format_version": _, "abi_version": _, "files": dict(files)}:
+                return {MANIFEST, *(name for name in files if not (folder / name).is_dir())}
+    return set()
+
+
+class Kind(NamedTuple):
+    """A kind of folder that is written whole."""
+
+    name: str
+    files: Callable[[Path], set[str]]
+    """Lists what belongs to a folder, if that is of this kind."""
+
+
+BUNDLE = Kind("a bundle", _bundle_files)
+
+
+def require_replaceable(output: Path, packed: bool, kind: Kind = BUNDLE) -> None:
+    """Only an empty folder, or an output of the same form with nothing else in it, may be overwritten."""
     if not output.exists():
         return
     if packed:
@@ -45,18 +65,10 @@ def require_replaceable(output: Path, packed: bool) -> None:
     elif output.resolve().is_mount() or output.samefile("."):
         problem = "is a mount point or the current folder, which cannot be replaced whole"
     else:
-        others = {file.name for file in output.iterdir()} - _bundle_files(output) - {".DS_Store"}
-        problem = f"holds {min(others)}, which is not part of a bundle" if others else None
+        others = {file.name for file in output.iterdir()} - kind.files(output) - {".DS_Store"}
+        problem = f"holds {min(others)}, which is not part of {kind.name}" if others else None
     if problem:
         raise BundleError(f"{output} {problem}, so it is left as it is. Choose another output.")
-
-
-def _bundle_files(folder: Path) -> set[str]:
-    with suppress(OSError, ValueError, RecursionError):
-        match json.loads((folder / MANIFEST).read_bytes()):
-            case {"format_version": _, "abi_version": _, "files": dict(files)}:
-                return {MANIFEST, *(name for name in files if not (folder / name).is_dir())}
-    return set()
 
 
 @contextmanager
@@ -108,11 +120,11 @@ def write_file(path: Path, pieces: Iterable[bytes | memoryview]) -> File:
         return File(file.tell(), digest.hexdigest())
 
 
-def publish(staged: Path, output: Path) -> None:
+def publish(staged: Path, output: Path, kind: Kind = BUNDLE) -> None:
     """Move a file or folder from a staging folder into place. What it replaces goes with the staging folder."""
     destination = output.resolve()
     with locked(destination.parent):
-        require_replaceable(output, packed=staged.is_file())
+        require_replaceable(output, staged.is_file(), kind)
         if not destination.is_dir():
             staged.replace(destination)
         elif not _exchange(staged, destination):

@@ -64,8 +64,10 @@ def _together(name: str, *steps: Any) -> Any:
     return tvm.transform.Sequential(list(steps), name=name)
 
 
-def run_passes(module: Any, tensors: Sequence[Tensor], backend: Backend, dump: Path | None = None) -> Any:
-    """Lower a traced module. With `dump`, write it to that folder as traced and after each pass."""
+def run_passes(
+    module: Any, tensors: Sequence[Tensor], backend: Backend, dump: Path | None = None, last: str | None = None
+) -> Any:
+    """Lower a traced module, by all passes or up to `last`. With `dump`, write it there as traced and after each."""
 
     def write(number: int, name: str) -> None:
         if dump is not None:
@@ -76,4 +78,6 @@ def run_passes(module: Any, tensors: Sequence[Tensor], backend: Backend, dump: P
     for number, step in enumerate(passes(tensors, backend, is_adapted(module)), start=1):
         module = step(module)
         write(number, step.info.name)
+        if step.info.name == last:
+            break
     return module

@@ -44,12 +44,10 @@ struct Pool {
 static _Thread_local Pool *current_pool;
 static _Thread_local int expected_tasks;
 
-// Generated code starts parallel loops through this pointer, which the loader aims at TVM's pool.
-#ifdef _WIN32
-extern int (*__TVMBackendParallelLaunch)(Task, void *, int);  // A second definition would not be merged with it.
-#else
-__attribute__((weak)) POOL_API int (*__TVMBackendParallelLaunch)(Task, void *, int);
-#endif
+static int launch(Task task, void *closure, int unused);
+
+// Generated code starts parallel loops through this pointer, which TVM's loader aims at its own pool.
+POOL_API int (*__TVMBackendParallelLaunch)(Task, void *, int) = launch;
 
 static void relax(void) {
 #if defined(__x86_64__)
@@ -166,7 +164,7 @@ Pool *precast_open_pool(int size) {
 }
 
 void precast_use_pool(Pool *pool) {
-  __atomic_store_n(&__TVMBackendParallelLaunch, launch, __ATOMIC_RELAXED);
+  if (__TVMBackendParallelLaunch != launch) __TVMBackendParallelLaunch = launch;
   current_pool = pool;
 }
 
