@@ -6,7 +6,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 import tvm_ffi
 from numpy.typing import NDArray
 
+from precast.runtime.device.cores import Share
 from precast.runtime.errors import BundleError
 from precast.runtime.host.tvm_runtime import load_runtime
 
@@ -42,6 +43,18 @@ def _load(path: Path) -> tuple[ctypes.PyDLL, Any]:
     return symbols, module
 
 
+class _Pool:
+    """Threads for a library's kernels, which end when this is collected."""
+
+    def __init__(self, symbols: ctypes.PyDLL, size: int) -> None:
+        self.symbols, self.size = symbols, size
+        symbols.precast_open_pool.restype = ctypes.c_void_p
+        pointer = ctypes.c_void_p(symbols.precast_open_pool(size))
+        self.use = partial(symbols.precast_use_pool, pointer)
+        # Not at exit, when a daemon thread may still be inside a kernel.
+        weakref.finalize(self, symbols.precast_close_pool, pointer).atexit = False
+
+
 class NativeLibrary:
     """A loaded library, and the threads that run its kernels."""
 
@@ -51,11 +64,7 @@ class NativeLibrary:
             symbols, self._module = _load(path)
         except (OSError, RuntimeError) as error:
             raise BundleError(f"The compiled library cannot be loaded: {error}. Compile the bundle again.") from None
-        symbols.precast_open_pool.restype = ctypes.c_void_p
-        self._pool = ctypes.c_void_p(symbols.precast_open_pool(threads))
-        self._use_pool = symbols.precast_use_pool
-        # Not at exit, when a daemon thread may still be inside a kernel.
-        weakref.finalize(self, symbols.precast_close_pool, self._pool).atexit = False
+        self._pool, self._share = _Pool(symbols, threads), Share(threads)
 
     @cached_property
     def machine(self) -> Any:
@@ -95,7 +104,10 @@ class NativeLibrary:
 
     def _on_own_threads(self, function: Any) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
-            self._use_pool(self._pool)
-            return function(*map(_argument, arguments))
+            with self._share as threads:
+                if threads != self._pool.size:
+                    self._pool = _Pool(self._pool.symbols, threads)
+                self._pool.use()
+                return function(*map(_argument, arguments))
 
         return call
