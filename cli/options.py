@@ -28,10 +28,11 @@ def _one_adapter(_context: click.Context, _option: click.Parameter, given: tuple
     return given[0] if given else None
 
 
-def _named_adapters(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+def _named_adapters(context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
     adapters: dict[str, str] = {}
     for name, _, path in (each.partition("=") for each in given):
-        if not (name and path):
+        # A name alone has `run` choose among those that a bundle holds.
+        if not name or not (path or context.command.name == "run"):
             raise click.BadParameter("Give each as NAME=PATH, such as sql=./sql-adapter.")
         if name in adapters:
             raise click.BadParameter(f"Two adapters are named {name!r}. Give each a name of its own.")

@@ -64,6 +64,7 @@ def command(
         raise click.UsageError("run answers with one --adapter. `precast serve` and `precast batch` take several.")
     if adapters:
         (options["adapter"],) = adapters
+        source["adapters"] = {name: path for name, path in adapters.items() if path}
     if raw and system is not None:
         raise click.UsageError("--system needs the chat template, which --raw leaves out.")
     if prompt == "-":
@@ -78,12 +79,13 @@ def command(
     manifest = Contents(path).manifest
     # A bundle that generates no text is refused before it is loaded.
     _ = manifest.decoder
+    templates = [manifest.adapter(name).chat_template for name in adapters]
     if not manifest.text.sampling_defaults:
         options.setdefault("temperature", _FALLBACK_TEMPERATURE)
     with Model(path, trust_special_tokens=trust_special_tokens, **dataclasses.asdict(settings)) as loaded:
         if verbose or prompt is None:
             click.echo("\n".join(loaded.describe()), err=True)
-        if not raw and not (loaded.can_chat or any(manifest.adapter(name).chat_template for name in adapters)):
+        if not raw and not (loaded.can_chat or any(templates)):
             if system is not None:
                 raise RequestError(f"{model} has no chat template, so it takes no --system message.")
             click.echo(f"{model} has no chat template, so it continues the text as it is.", err=True)

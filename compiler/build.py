@@ -243,12 +243,15 @@ class Build:
         return files | {WEIGHTS: self._write_weights()}
 
     def _write_weights(self) -> File:
-        if self._shared_weights and self._source.contents:
-            # Some file systems have no hard links.
+        path = self._folder / WEIGHTS
+        if self._shared_weights and (contents := self._source.contents):
+            # Some file systems have no hard links, and the bundle may have been replaced since it was verified.
             with suppress(OSError):
-                (self._folder / WEIGHTS).hardlink_to(self._shared_weights.resolve())
-                return self._source.contents.manifest.files[WEIGHTS]
-        return write_file(self._folder / WEIGHTS, self._weights())
+                path.hardlink_to(self._shared_weights.resolve())
+                if (contents.path / MANIFEST).read_bytes() == contents.files[MANIFEST]:
+                    return contents.manifest.files[WEIGHTS]
+            path.unlink(missing_ok=True)
+        return write_file(path, self._weights())
 
     def _weights(self) -> Iterator[bytes | memoryview]:
         tensors = self._manifest.tensors

@@ -102,8 +102,7 @@ def _pack(adapter: Adapter, matrices: Sequence[Weight], base: Base) -> tuple[byt
         if not (np.isfinite(down).all() and np.isfinite(up).all() and abs(scale) < 1e30):
             adapter.refuse(f"has factors for {name} that are not finite. Its training may have diverged.")
         table[places[weight.name]] = len(data) // ADAPTER_UNIT, -(-len(down) // BLOCK), scale
-        data += _blocks(down, up)
-        data += bytes(-len(data) % ADAPTER_UNIT)
+        data += lay_out(down, up)
         rows_left[name] = rows_left.get(name, total) - rows
     for name in adapter.parts:
         if rows_left.get(name, 1) > 0:
@@ -122,13 +121,15 @@ def _to_halves(values: NDArray[np.float64]) -> tuple[NDArray[np.float16], float]
         return (values / factor).astype("<f2"), factor
 
 
-def _blocks(down: NDArray[np.float16], up: NDArray[np.float16]) -> bytes:
+def lay_out(down: NDArray[np.float16], up: NDArray[np.float16]) -> bytes:
+    """Return the blocks of one matrix's factors, padded to a whole unit."""
     spare = -len(down) % BLOCK
     down, up = np.pad(down, ((0, spare), (0, 0))), np.pad(up, ((0, -len(up) % BLOCK), (0, spare)))
     ranks = (slice(first, first + BLOCK) for first in range(0, len(down), BLOCK))
-    return b"".join(
+    blocks = b"".join(
         down[each].T.tobytes() + up[:, each].reshape(-1, BLOCK, BLOCK).transpose(0, 2, 1).tobytes() for each in ranks
     )
+    return blocks + bytes(-len(blocks) % ADAPTER_UNIT)
 
 
 def _read_text(adapter: Adapter, base: Base) -> tuple[str | None, list[str]]:

@@ -4,8 +4,11 @@ import json
 
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.bundle.manifest import checksum
+from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.engine.engine import Engine, EngineSettings
+from precast.runtime.engine.loading import load
 from precast.runtime.request import Request, Sampling
+from support.fake_model import run_together
 
 
 def edit_manifest(folder, change, reseal=False):
@@ -33,3 +36,11 @@ def score(path, tokens):
     finally:
         engine.close()
     return [logprob.value for logprob in event.prompt_logprobs]
+
+
+def run_requests(path, requests, **settings):
+    bundle = Bundle.open(path)
+    core = load(bundle, EngineSettings(kv_cache_tokens=1024, **settings), Tokenizer(bundle.tokenizer_json)).core
+    results = run_together(core, requests)
+    core.scheduler.cache.close()
+    return results
