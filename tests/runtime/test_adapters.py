@@ -19,6 +19,9 @@ from support.fake_model import bits, request_for, tokens_from
 from support.families import CASES
 from support.reference import load_reference
 
+FAMILIES = "phi3 gemma4-moe deepseek-v3 qwen3.5-moe granite-hybrid qwen4 ling3 nemotron-h lfm3 gpt-oss gemma4 olmo2"
+"""One for each way of storing or using a matrix."""
+
 
 @pytest.mark.parametrize("names", [("wide", "narrow"), pytest.param(("stacked",), marks=pytest.mark.matrix)])
 def test_adapters_in_one_batch_give_the_logprobs_of_peft(adapted_bundle, names):
@@ -96,7 +99,7 @@ def test_what_cannot_be_applied_by_request_is_refused(tiny_bundle, tmp_path, set
 
 
 @pytest.mark.matrix
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [f"tiny-{name}" for name in FAMILIES.split()])
 def test_an_adapter_of_every_plain_matrix_of_a_family_agrees_with_its_merge(
     tiny_checkpoint, family_bundle, tmp_path, name
 ):
