@@ -109,7 +109,7 @@ def test_an_adapter_of_every_plain_matrix_of_a_family_agrees_with_its_merge(
         module = f"base_model.model.{stored.removesuffix('.weight')}"
         if (
             len(tensor.shape) == 2
-            and re.search(r"layers\.\d.*proj", stored)
+            and re.search(r"layers\.\d.*proj.*weight", stored)
             and not re.search(r"experts\.\d|kv_b|mtp", stored)
         ):
             factors[f"{module}.lora_A.weight"] = random.normal(0, 0.1, (2, tensor.shape[1]))
