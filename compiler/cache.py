@@ -157,11 +157,10 @@ class Recipe:
     def origin(self) -> Origin:
         """Describe the source and the compiler as they are now."""
         source, revision, lora = self.source, self.revision, self.lora
-        adapter = (None, None) if lora is None else (_location(lora), _state(lora, None))
+        adapter: tuple[str | None, str | None] = (None, None) if lora is None else (_location(lora), _state(lora, None))
         named = {name: (_location(each), _state(each, None)) for name, each in (self.adapters or {}).items()}
-        return Origin(
-            _location(source), revision, self._text, _state(source, revision), compiler_fingerprint(), *adapter, named
-        )
+        state = _state(source, revision)
+        return Origin(_location(source), revision, self._text, state, compiler_fingerprint(), *adapter, adapters=named)
 
     @functools.cached_property
     def _text(self) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
-from typing import Any, Literal, NamedTuple, Protocol, Self, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from prometheus_client.core import Metric
 
@@ -67,7 +67,7 @@ class ServedModel:
     abilities: tuple[Ability, ...] = ("completion", "chat")
     adapter: str | None = None
     """The adapter that the request's `model` chose."""
-    adapters: Mapping[str, Self] = field(default_factory=dict)
+    adapters: Mapping[str, "ServedModel"] = field(default_factory=dict)
     """The model as each of its adapters makes it."""
     special_tokens: Mapping[str, str] = field(default_factory=dict)
     chat_template: str | None = None
@@ -81,11 +81,11 @@ class ServedModel:
         alias: str | None,
         template: str | None,
         trust_special_tokens: bool = False,
-    ) -> Self:
+    ) -> "ServedModel":
         tokenizer.check_large = partial(limits.check_text, context)
 
         @cache
-        def with_template(template: str | None) -> Self:
+        def with_template(template: str | None) -> "ServedModel":
             prompter = None
             if template:
                 chat_template = ChatTemplate(template, manifest.text.special_tokens)
@@ -115,7 +115,7 @@ class ServedModel:
     def generates(self) -> bool:
         return "completion" in self.abilities
 
-    def with_adapter(self, adapter: str | None) -> Self:
+    def with_adapter(self, adapter: str | None) -> "ServedModel":
         return self if adapter is None else self.adapters[adapter]
 
     @cached_property

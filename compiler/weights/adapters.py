@@ -50,7 +50,7 @@ class Pool:
             replace(each.description, start=int(start)) for each, start in zip(adapters, starts, strict=False)
         )
         changed = np.any([np.frombuffer(each.data, ENTRY, len(tensors))["blocks"] for each in adapters], axis=0)
-        self.matrices = tuple(tensors[place].name for place in np.flatnonzero(changed))
+        self.matrices = tuple(tensors[place].name for place in np.flatnonzero(changed).tolist())
         """Those that some adapter changes."""
 
 
@@ -95,9 +95,9 @@ def _pack(adapter: Adapter, matrices: Sequence[Weight], base: Base) -> tuple[byt
         if name not in adapter.parts or weight.transposed:
             continue
         adapter.check_factors(name, (total, columns), base.name)
-        up, down = adapter.factors(name)
+        left, right = adapter.factors(name)
         stride = 1 if name == weight.name else weight.stride
-        (down, down_scale), (up, up_scale) = _to_halves(down), _to_halves(up[first::stride][:rows])
+        (down, down_scale), (up, up_scale) = _to_halves(right), _to_halves(left[first::stride][:rows])
         scale = adapter.scales[name] * down_scale * up_scale
         if not (np.isfinite(down).all() and np.isfinite(up).all() and abs(scale) < 1e30):
             adapter.refuse(f"has factors for {name} that are not finite. Its training may have diverged.")
