@@ -7,6 +7,9 @@ from typing import Any
 LONG_CONTEXT = "precast_long_context"
 """A field of our own, with which a compile asks for LongRoPE's long factors."""
 
+IMAGES = "precast_images"
+"""A field of our own, with the tower's `model_type` and its image processor's config. Without it, only text is read."""
+
 _NUMBERS = (int, float)
 
 _LARGEST = {

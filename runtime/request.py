@@ -1,10 +1,12 @@
 """What goes into the engine and what comes out. All of it is plain data."""
 
+import bisect
+import hashlib
 import struct
 from array import array
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from precast.runtime.errors import RequestError
 
@@ -95,10 +97,39 @@ class Constraint:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Tile:
+    """An image or a part of one, at the size at which it is encoded, and the run of a prompt's tokens that it fills."""
+
+    start: int = 0
+    rows: int
+    columns: int
+    """Both count tokens."""
+    pixels: bytes = field(repr=False, compare=False)
+    """RGB, row by row."""
+    digest: bytes
+
+    @classmethod
+    def of(cls, pixels: bytes, rows: int, columns: int) -> Self:
+        digest = hashlib.sha256(struct.pack("<ii", rows, columns))
+        digest.update(pixels)
+        return cls(rows=rows, columns=columns, pixels=pixels, digest=digest.digest())
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def end(self) -> int:
+        return self.start + self.rows * self.columns
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     """One answer to produce. Its tokens are a function of these fields alone."""
 
     prompt: tuple[int, ...]
+    tiles: tuple[Tile, ...] = ()
+    """The prompt's images, in order."""
     sampling: Sampling
     seed: int
     choice: int = 0
@@ -121,6 +152,13 @@ class Request:
     constraint: Constraint | None = None
     call: int | None = field(default=None, compare=False, repr=False)
     """Shared by the requests of one call, which the scheduler treats as one client. It changes no token."""
+
+    def tiles_within(self, start: int, end: int) -> tuple[Tile, ...]:
+        """Return the tiles that have some of the positions from `start` up to `end`."""
+        if not self.tiles:
+            return ()
+        first = bisect.bisect_right(self.tiles, start, key=lambda tile: tile.end)
+        return self.tiles[first : bisect.bisect_left(self.tiles, end, key=lambda tile: tile.start)]
 
 
 @dataclass(frozen=True, slots=True)

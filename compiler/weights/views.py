@@ -1,6 +1,7 @@
 """A checkpoint's tensors as a model's weights: stacked matrices cut apart, experts gathered, offsets added."""
 
 import bisect
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -13,7 +14,9 @@ from precast.compiler.checkpoints.base import StoredTensor, Tensors
 from precast.models.ops import Weight
 from precast.runtime.errors import CompileError
 
+_LARGEST = np.finfo(np.float32).max
 _REMEDY = "Check that config.json belongs to these weights, and that the download is complete."
+_TOWER = re.compile(r"model\.(visual|vision_tower|multi_modal_projector)\.")
 
 
 @dataclass(frozen=True)
@@ -33,8 +36,15 @@ def find_views(weight: Weight, checkpoint: Tensors) -> list[View]:
 
 
 def stored_name(name: str, tensors: Mapping[str, object]) -> str:
-    """Find a text model's tensor, which transformers moves to one of two places beside a vision tower."""
-    places = (name, f"language_model.{name}", name.replace("model.", "model.language_model.", 1))
+    """Find a tensor of a text model or a vision tower. Where the two stand together, transformers has moved both."""
+    if name in tensors:
+        return name
+    text = (
+        f"language_model.{name}",
+        *(name.replace("model.", f"model.{each}_model.", 1) for each in ("language", "text")),
+    )
+    towers = (name, name.replace("vision_tower.vision_model.", "vision_tower."))
+    places = (*text, *towers, *(each.removeprefix("model.") for each in towers if _TOWER.match(each)))
     return next((place for place in places if place in tensors), name)
 
 
@@ -52,6 +62,10 @@ def _view(weight: Weight, checkpoint: Tensors, number: int) -> View:
         return _shards(weight, checkpoint)
     if len(weight.shape) == 1:
         return _vector(weight, checkpoint, source)
+    if weight.stored_shape:
+        whole_tensor = cache(lambda: checkpoint.read(source).reshape(weight.shape))
+        stored = _require(checkpoint, source, weight.stored_shape)
+        return View(source, replace(stored, shape=weight.shape, read_codes=None), lambda rows: whole_tensor()[rows])
     return View(source, _require(checkpoint, source, weight.shape[-2:]), partial(checkpoint.read, source))
 
 
@@ -86,6 +100,8 @@ def _vector(weight: Weight, checkpoint: Tensors, source: str, first: int = 0, to
     def read(rows: slice) -> NDArray[Any]:
         values = checkpoint.read(source).reshape(-1, weight.taps or 1).T.reshape(runs, -1)
         values = values[:, first :: weight.stride if total else 1][:, :size].ravel()[rows]
+        if weight.bound:
+            return np.clip(values.astype(np.float32), -_LARGEST, _LARGEST)
         return values.astype(np.float32) + np.float32(weight.offset) if weight.offset else values
 
     stored = total or size

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from precast.models import ops
 from precast.models.ops import Gains, PageShape, Picks, Tensor, Weight
@@ -81,6 +82,38 @@ class StatePool:
     state_out: Tensor
 
 
+@dataclass(frozen=True, kw_only=True)
+class MediaUse:
+    """How a decoder treats an image's tokens, beyond taking their embeddings from a tower."""
+
+    sections: tuple[int, ...] = ()
+    """For M-RoPE: the pairs that follow time, the row and the column, which take turns while the last two last."""
+    two_way: Literal["all", "sliding"] | None = None
+    """The layers in which an image's tokens see each other."""
+    most_tokens: int = 0
+    """Of an image whose tokens do."""
+
+    def spread(self, rope: Rope) -> Rope:
+        pairs = range(len(rope.frequencies))
+        return replace(rope, axes=tuple(at % 3 if at < 3 * self.sections[at % 3] else 0 for at in pairs))
+
+
+@dataclass(frozen=True)
+class Media:
+    """The images of one step. `runtime/device/program.py` describes each tensor."""
+
+    use: MediaUse
+    features: Tensor
+    rows: Tensor
+    coordinates: Tensor | None
+
+    def place(self, x: Tensor, part: int) -> Tensor:
+        """Replace the embeddings by part 0 of the features, or add a later part, if there is one."""
+        if part * ops.width_of(x) >= ops.width_of(self.features):
+            return x
+        return ops.place_rows(x, self.features, self.rows, part, add=part > 0)
+
+
 @dataclass
 class Step:
     """What the layers of one forward pass share: the positions of its tokens, and the pools."""
@@ -93,6 +126,9 @@ class Step:
     """Each cache's pool, and its place among the layers there."""
     layer_input: Tensor = None
     """The running block's share of the decoder's `layer_inputs`."""
+    media: Media | None = None
+    visible: Tensor | None = None
+    """As `ops.attention` takes it."""
     _rotations: dict[tuple[Rope, Gains | None], Tensor] = field(default_factory=dict)
     _head_plan: Tensor | None = None
 
@@ -102,11 +138,15 @@ class Step:
         return self._head_plan
 
     def rotate(self, x: Tensor, rope: Rope | None, head_size: int, gains: Gains | None = None) -> Tensor:
-        if rope is None:
-            return x
+        return x if rope is None else ops.rope(x, self.rotations(rope, gains), head_size)
+
+    def rotations(self, rope: Rope, gains: Gains | None = None) -> Tensor:
         if (rope, gains) not in self._rotations:
-            self._rotations[rope, gains] = ops.rotations(self.positions, rope, gains)
-        return ops.rope(x, self._rotations[rope, gains], head_size)
+            if self.media and self.media.coordinates is not None:
+                self._rotations[rope, gains] = ops.rotations(self.media.coordinates, self.media.use.spread(rope), gains)
+            else:
+                self._rotations[rope, gains] = ops.rotations(self.positions, rope, gains)
+        return self._rotations[rope, gains]
 
     def append(self, cache: Cache, keys: Tensor, values: Tensor) -> None:
         pool, layer = self.paged[cache]
@@ -124,8 +164,18 @@ class Step:
         """Attend to a cache. The step's own keys are read back from it too, so a chunk's edge changes nothing."""
         pool, layer = self.paged[cache]
         inputs = queries, pool.data, self.query_starts, self.kv_lengths, pool.page_table
+        slides = isinstance(cache.contents, Pages) and cache.contents.window
+        visible = None if self.media and self.media.use.two_way == "sliding" and not slides else self.visible
         return ops.attention(
-            *inputs, pages=pool.pages, layer=layer, scale=scale, window=pool.window, cap=cap, sinks=sinks, picks=picks
+            *inputs,
+            pages=pool.pages,
+            layer=layer,
+            scale=scale,
+            window=pool.window,
+            cap=cap,
+            sinks=sinks,
+            picks=picks,
+            visible=visible,
         )
 
     def attend_latent(self, cache: Cache, queries: Tensor, keys: Tensor, *, width: int, scale: float) -> Tensor:

@@ -7,12 +7,14 @@ from typing import TypeVar
 
 from precast.models import ops
 from precast.models.layers.basic import DecoderConfig, RMSNorm
-from precast.models.layers.caches import Cache, Group, Step, group_caches
+from precast.models.layers.caches import Cache, Group, Media, Step, group_caches
 from precast.models.layers.mlp import ExpertsConfig
 from precast.models.ops import Tensor, Weight, formulas
 
 Layer = Callable[[Tensor, Step], Tensor]
 """It holds its weights, caches and inner layers as attributes, alone or in lists, where `Decoder.parts` finds them."""
+
+Norm = Callable[[Tensor], Tensor]
 
 _Part = TypeVar("_Part")
 
@@ -21,9 +23,9 @@ _Part = TypeVar("_Part")
 class Residual:
     """A layer whose output, times `scale`, is added to its input. It may have a norm before it and one after."""
 
-    norm: RMSNorm | None
+    norm: Norm | None
     layer: Layer
-    post_norm: RMSNorm | None = None
+    post_norm: Norm | None = None
     scale: float = 1.0
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
@@ -72,19 +74,21 @@ class Decoder:
         """How many of a layer's experts a token uses, or 0 in a dense model."""
         return next((experts.chosen for experts in self.parts(ExpertsConfig)), 0)
 
-    def embed(self, tokens: Tensor) -> list[Tensor]:
+    def embed(self, tokens: Tensor, media: Media | None = None) -> list[Tensor]:
         """Return the first hidden states, and any `layer_inputs`."""
         x = ops.embed(tokens, self.embedding)
         if self.config.embedding_scale != 1:
             x = ops.scale(x, self.config.embedding_scale)
+        x = media.place(x, 0) if media else x
         return [x, self.layer_inputs(tokens, x)] if self.layer_inputs else [x]
 
     def forward(self, tokens: Tensor, step: Step) -> Tensor:
-        x, *inputs = self.embed(tokens)
+        x, *inputs = self.embed(tokens, step.media)
         for layer, block in enumerate(self.blocks):
             if inputs:
                 step.layer_input = ops.take_columns(inputs[0], ops.width_of(inputs[0]) // len(self.blocks), layer)
             x = block(x, step)
+            x = step.media.place(x, layer + 1) if step.media else x
         return self.norm(x) if self.norm else x
 
     def head(self, hidden: Tensor) -> Tensor:

@@ -26,7 +26,8 @@ class Indexer:
         self.config, self.rope = config, decoder.rope
         self.inputs = stacked_linears(f"{name}.index_qk_proj", decoder.hidden_size, [config.heads * size, size])
         self.query_norm, self.key_norm = (RMSNorm(f"{name}.{side}_layernorm", decoder, size) for side in "qk")
-        self.recent = Cache(layer, State((("keys", (block_size - 1, size)),)))
+        widths = {"keys": size, "rotations": 2 * len(self.rope.frequencies)}
+        self.recent = Cache(layer, State(tuple((name, (block_size - 1, width)) for name, width in widths.items())))
         self.cache = Cache(layer, Pages(heads=1, head_size=size // block_size, rope=None, latent=size // block_size))
 
     def __call__(self, x: Tensor, step: Step) -> Picks:
@@ -35,9 +36,12 @@ class Indexer:
         queries = step.rotate(self.query_norm(queries), self.rope, size)
         taps = ops.fixed_vector(np.full((budget.block_size, size), 1 / budget.block_size))
         keys = self.key_norm(ops.convolve([(keys, taps)], state_slots(step, self.recent, "keys"), activation=None))
+        # A block turns as its first token does, which may have come in an earlier step, or lie in an image.
+        rotations = step.rotations(self.rope)
+        delay = ops.fixed_vector(np.outer(np.eye(budget.block_size)[0], np.ones(ops.width_of(rotations))))
+        delayed = ops.convolve([(rotations, delay)], state_slots(step, self.recent, "rotations"), activation=None)
         pool, layer = step.paged[self.cache]
-        pool.data = ops.append_blocks(
-            pool.data, keys, step.positions, pool.slots, self.rope, pages=pool.pages, layer=layer
-        )
+        keys = ops.rope(keys, delayed, size)
+        pool.data = ops.append_blocks(pool.data, keys, step.positions, pool.slots, pages=pool.pages, layer=layer)
         sequences = step.query_starts, step.kv_lengths, pool.page_table
         return ops.pick_blocks(queries, pool.data, *sequences, budget=budget, pages=pool.pages, layer=layer)

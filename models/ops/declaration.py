@@ -47,6 +47,10 @@ class Weight:
     """For a vector that joins one for each expert, which is stored as [runs, size]."""
     taps: int = 0
     """For a convolution, which is stored as [channels, taps] and becomes a vector of [taps, channels]."""
+    stored_shape: tuple[int, ...] = ()
+    """For a matrix whose values a checkpoint has in the same order, but in more dimensions."""
+    bound: bool = False
+    """Whether it is the limit of a clamp, which may be infinite."""
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,8 @@
 Its cache has one key for each block, cut into equal pieces that lie in the slots of the block's positions.
 """
 
-import numpy as np
-from tvm import relax
-
 from precast.models.ops.caches import Budget, PageShape, Picks
 from precast.models.ops.declaration import Op, Tensor, rows_of, width_of
-from precast.models.rope import Rope
 
 BLOCK_SIZES = (4, 8, 16)
 """A block lies within a page, and a GPU reads four positions at a time."""
@@ -21,16 +17,14 @@ class AppendBlocks(Op, frozen=True):
     layout: PageShape
     layer: int
     block_size: int
-    pairs: int
-    magnitude: float
 
 
 def append_blocks(
-    pool: Tensor, keys: Tensor, positions: Tensor, slots: Tensor, rope: Rope, *, pages: PageShape, layer: int
+    pool: Tensor, keys: Tensor, positions: Tensor, slots: Tensor, *, pages: PageShape, layer: int
 ) -> Tensor:
-    """Store the key of each token that completes a block, rotated to the block's first position."""
-    op = AppendBlocks(pages, layer, width_of(keys) // pages.head_size, len(rope.frequencies), rope.magnitude)
-    return op([pool, keys, positions, slots, relax.const(np.array(rope.frequencies, np.float32))], pool.ty)
+    """Store the key of each token that completes a block."""
+    op = AppendBlocks(pages, layer, width_of(keys) // pages.head_size)
+    return op([pool, keys, positions, slots], pool.ty)
 
 
 class PickBlocks(Op, frozen=True):

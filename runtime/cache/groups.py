@@ -96,7 +96,8 @@ class Cache:
             self.disk.start(sequence, [(each, at) for each, at in needed if not each.pool.find(sequence.hashes[at])])
         for manager in self.managers:
             manager.start(sequence, match)
-        if not self._moved_runs or sequence.unscored:
+        # A moved run is found by its tokens, which say nothing of an image.
+        if not self._moved_runs or sequence.unscored or sequence.request.tiles:
             return []
         (full,) = self.managers
         assert isinstance(full, FullManager), "no other kind can shift"
@@ -111,6 +112,9 @@ class Cache:
         """Take note that a chunk has run, and that the positions below `computed` are final."""
         sequence = chunk.sequence
         before, sequence.computed = sequence.computed, computed
+        if sequence.features:
+            ahead = {tile.start for tile in sequence.request.tiles_within(computed, len(sequence.tokens))}
+            sequence.features = {start: each for start, each in sequence.features.items() if start in ahead}
         while sequence.moved and sequence.moved[0].start < computed:
             del sequence.moved[0]
         if computed // self.page_tokens > before // self.page_tokens:
@@ -127,7 +131,7 @@ class Cache:
                 manager.forget(sequence)
             if self.disk:
                 self.disk.forget(sequence)
-        elif self._moved_runs:
+        elif self._moved_runs and not sequence.request.tiles:
             self._moved_runs.remember(sequence)
         self.release(sequence)
 
@@ -138,6 +142,7 @@ class Cache:
         for manager in self.managers if sequence.running else ():
             manager.release(sequence)
         del sequence.hashes[:], sequence.moved[:]
+        sequence.features.clear()
         sequence.running, sequence.computed, sequence.exact = False, 0, sequence.limit
 
     def transfer(self, *, wait: bool) -> list[Sequence]:

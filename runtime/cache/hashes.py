@@ -10,7 +10,7 @@ _EXACT, _ADAPTED, _APPROXIMATE = b"\x00" * 20, b"\x01" * 20, b"\xff" * 20
 
 
 def root_hash(request: Request) -> bytes:
-    """Hash what all of a request's pages depend on, beside its tokens.
+    """Hash what all of a request's pages depend on, beside its tokens and images.
 
     A name stands for an adapter's weights: a bundle's are fixed, and pages on disk belong to one manifest.
     """
@@ -22,7 +22,8 @@ def extend_hashes(hashes: list[bytes], request: Request, tokens: "array[int]", p
     """Append the missing hashes of the full pages below position `end`. Each covers the one before it."""
     for start in range(len(hashes) * page_tokens, end - page_tokens + 1, page_tokens):
         parent = hashes[-1] if hashes else root_hash(request)
-        hashes.append(_hash(parent, tokens[start : start + page_tokens].tobytes()))
+        images = [tile.start.to_bytes(4) + tile.digest for tile in request.tiles_within(start, start + page_tokens)]
+        hashes.append(_hash(parent, b"".join([tokens[start : start + page_tokens].tobytes(), *images])))
 
 
 def approximate_hash(serial: int) -> bytes:

@@ -3,7 +3,8 @@
 from array import array
 from dataclasses import dataclass, field
 
-from precast.runtime.request import Logprob, Request
+from precast.runtime.device.arrays import Floats
+from precast.runtime.request import Logprob, Request, Tile
 
 
 class Sequence:
@@ -37,6 +38,8 @@ class Sequence:
         """Those of its full pages."""
         self.moved: list[range] = []
         """Positions past `computed` that were copied from elsewhere in the cache, in order."""
+        self.features: dict[int, Floats] = {}
+        """What the image encoder made of the next few tiles, by the start of each."""
 
     @property
     def pending(self) -> int:
@@ -47,14 +50,20 @@ class Sequence:
         """The positions whose logits are still needed to score the token after them."""
         return range(0) if self.scores is None else range(len(self.scores), len(self.request.prompt) - 1)
 
+    def next_unencoded(self) -> Tile | None:
+        """Return the first tile that is still to be read, and has no features yet."""
+        ahead = self.request.tiles_within(self.computed, len(self.tokens))
+        return next((tile for tile in ahead if tile.start not in self.features), None) if ahead else None
+
     def next_gap(self) -> range:
-        """Return the first run of positions that are neither computed nor copied."""
+        """Return the first run of positions that are neither computed nor copied, as far as they can run by now."""
         start = self.computed
         for run in self.moved:
             if run.start > start:
                 return range(start, run.start)
             start = run.stop
-        return range(start, len(self.tokens))
+        tile = self.next_unencoded()
+        return range(start, max(tile.start, start) if tile else len(self.tokens))
 
 
 @dataclass(slots=True)

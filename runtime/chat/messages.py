@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 from precast.runtime.errors import RequestError
+from precast.runtime.request import Tile
 
 Schema = Mapping[str, Any]
 TOOL_NAME = r"[A-Za-z0-9_.:/-]{1,128}"
@@ -46,6 +47,15 @@ class Image(Unread):
     @classmethod
     def of(cls, source: Any, kind: str = "image") -> Self:
         return cls(_note(kind), kind, source)
+
+
+@dataclass(frozen=True, slots=True)
+class Seen(Markup):
+    """An image that has been opened for a model. Its text is the marker that the model's template writes for one."""
+
+    spelling: str
+    """What takes the marker's place in a prompt, with one token for each tile."""
+    tiles: tuple[Tile, ...] = field(repr=False)
 
 
 Content = tuple[Text | Markup, ...]

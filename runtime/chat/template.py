@@ -1,7 +1,9 @@
 """Chat templates, rendered as transformers renders them."""
 
+import itertools
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -10,7 +12,7 @@ import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
 
-from precast.runtime.chat.messages import Message, Text, Tool
+from precast.runtime.chat.messages import Markup, Message, Seen, Text, Tool
 from precast.runtime.chat.sandbox import OverBudget, Sandbox
 from precast.runtime.errors import PrecastError, RequestError
 
@@ -55,15 +57,24 @@ def _environment() -> Sandbox:
     return environment
 
 
-def _as_mapping(message: Message) -> dict[str, Any]:
-    """Give a message the one shape that every template reads: content as a string, and no null fields."""
+def _as_parts(message: Message) -> list[dict[str, str]]:
+    parts: list[dict[str, str]] = []
+    for are_images, run in itertools.groupby(message.content, lambda part: isinstance(part, Seen)):
+        texts = [part.text for part in run]
+        parts += [{"type": "image"} for _ in texts] if are_images else [{"type": "text", "text": "".join(texts)}]
+    return parts or [{"type": "text", "text": ""}]
+
+
+def _as_mapping(message: Message, in_parts: bool) -> dict[str, Any]:
+    """Give a message the shape that templates read: no null fields, and content as a string unless it has an image."""
+    in_parts = in_parts or any(isinstance(part, Seen) for part in message.content)
     calls = [
         {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
         for call in message.tool_calls
     ]
     fields = {
         "role": message.role,
-        "content": message.text,
+        "content": _as_parts(message) if in_parts else message.text,
         "reasoning_content": message.reasoning,
         "thinking": message.reasoning,
         "tool_calls": calls or None,
@@ -86,12 +97,20 @@ class ChatTemplate:
             raise PrecastError(f"The chat template is not valid Jinja, at line {error.lineno}: {error}") from None
         except (RecursionError, SyntaxError):
             raise PrecastError("The chat template is nested too deeply to be compiled.") from None
+        self._in_parts = False
+        """Whether it reads only lists of parts, as some templates of models that see do."""
+        if not self._shows_text():
+            self._in_parts = True
+            self._in_parts = self._shows_text()
+
+    def _shows_text(self) -> bool:
         try:
-            self.render([Message("user", (Text("Hello"),))])
+            text = self.render([Message("user", (Text("Hello"),))])
         except TemplateLimitError as error:
             raise PrecastError(f"{error} It did so on one short message. Use another, with --chat-template.") from None
         except RequestError:
-            pass  # It may need a system message, or variables.
+            return False  # It may need a system message, or variables.
+        return "Hello" in text and "'Hello'" not in text
 
     def render(
         self,
@@ -105,9 +124,10 @@ class ChatTemplate:
         """Return the prompt for a conversation. With `continue_final_message`, it ends inside the last message."""
         if not messages:
             raise RequestError("A chat needs at least one message.", "messages")
-        conversation = [_as_mapping(message) for message in messages]
+        conversation = [_as_mapping(message, self._in_parts) for message in messages]
         if continue_final_message:
-            conversation[-1]["content"] = messages[-1].text + _END_OF_MESSAGE
+            last = replace(messages[-1], content=(*messages[-1].content, Markup(_END_OF_MESSAGE)), extra={})
+            conversation[-1]["content"] = _as_mapping(last, self._in_parts)["content"]
         context = {"documents": None, **self._special_tokens, **(variables or {})}
         context["messages"] = conversation
         context["tools"] = [{"type": "function", "function": tool.declaration()} for tool in tools] or None

@@ -25,7 +25,6 @@ from precast.compiler.kernels.cpu.primitives import (
     splat,
     vector,
 )
-from precast.compiler.kernels.cpu.rope import rotate_head, write_rotation
 from precast.compiler.kernels.cpu.runs import Runs
 from precast.compiler.kernels.layouts import KEYS, PAGE_TOKENS, PageLayout, SequenceTensors
 from precast.models.ops import Budget
@@ -34,20 +33,16 @@ TILE_HEADS = 4
 _INTEGERS = vector("int32", LANES)
 
 
-def append_blocks(layout: PageLayout, block_size: int, pairs: int, magnitude: float) -> PrimFunc:
+def append_blocks(layout: PageLayout, block_size: int) -> PrimFunc:
     builder, tokens, width = Builder(), size("tokens"), block_size * layout.head_size
     pool = Pool(builder, layout)
     keys = builder.tensor("keys", (tokens, width), "float32")
     positions, slots = (builder.tensor(name, (tokens,), "int32") for name in ("positions", "slots"))
-    frequencies, layer = builder.tensor("frequencies", (pairs,), "float32"), builder.scalar("layer")
+    layer = builder.scalar("layer")
     with builder.parallel_rows(tokens, 4 * PAGE_TOKENS) as token:
         position = positions.integer(token)
         with builder.when(remainder(position + 1, block_size) < 1):
-            rotation, key = builder.stack(8 * pairs), builder.stack(4 * width)
-            for start, count in builder.chunks(width, LANES):
-                (key + 4 * start).store((keys + 4 * (token * width + start)).load(vector("float32", count)))
-            write_rotation(builder, position + 1 - block_size, frequencies, pairs, rotation, magnitude)
-            rotate_head(builder, key, rotation, pairs, key)
+            key = builder.pin(keys + 4 * token * width)
             slab, first = pool.locate(slots.integer(token) + 1 - block_size, layer)
             with builder.loop(block_size) as piece:
                 slab.write(KEYS, first + piece, key + 4 * layout.head_size * piece)

@@ -10,10 +10,8 @@ from contextlib import contextmanager
 from precast.compiler.kernels.builder import Expr, PrimFunc, pieces, quotient, remainder, size, smaller
 from precast.compiler.kernels.gpu.attention import locate_token
 from precast.compiler.kernels.gpu.builder import Builder, Pointer, Thread
-from precast.compiler.kernels.gpu.functions import cos_and_sin
 from precast.compiler.kernels.gpu.pages import Pool, Slab
 from precast.compiler.kernels.gpu.primitives import WARP, at_least, equal, fma, integer, magnitude_bits, real, select
-from precast.compiler.kernels.gpu.rope import rotated
 from precast.compiler.kernels.gpu.routers import rank_of
 from precast.compiler.kernels.layouts import KEYS, PAGE_TOKENS, PageLayout, SequenceTensors
 from precast.models.ops import Budget
@@ -23,25 +21,18 @@ THREADS = WARP * WARPS
 TILE_HEADS = 8
 
 
-def append_blocks(layout: PageLayout, block_size: int, pairs: int, magnitude: float) -> PrimFunc:
+def append_blocks(layout: PageLayout, block_size: int) -> PrimFunc:
     """A warp writes a piece."""
     builder, tokens, width = Builder(), size("tokens"), block_size * layout.head_size
     pool = Pool(builder, layout)
     keys = builder.tensor("keys", (tokens, width), "float32")
     positions, slots = (builder.tensor(name, (tokens,), "int32") for name in ("positions", "slots"))
-    frequencies, layer = builder.tensor("frequencies", (pairs,), "float32"), builder.scalar("layer")
+    layer = builder.scalar("layer")
     with builder.launch(tokens, block_size, warps=1) as thread:
-        position = positions.integer(thread.x)
-
-        def read(within: Expr) -> Expr:
-            dimension = builder.let(thread.y * layout.head_size + within)
-            angle = builder.let(frequencies.real(remainder(dimension, pairs)) * real(position + 1 - block_size))
-            cosine, sine = (each * real(magnitude) for each in cos_and_sin(builder, angle))
-            return rotated((keys + 4 * width * thread.x).real, dimension, pairs, cosine, sine)
-
+        position, piece = positions.integer(thread.x), keys + 4 * (width * thread.x + layout.head_size * thread.y)
         with builder.when(equal(remainder(position + 1, block_size), 0)):
             slab, first = pool.locate(slots.integer(thread.x) + 1 - block_size, layer)
-            slab.write(thread, KEYS, first + thread.y, read)
+            slab.write(thread, KEYS, first + thread.y, piece.real)
     return builder.finish()
 
 

@@ -10,9 +10,9 @@ from precast.compiler.kernels.gpu import indexer as gpu_indexer
 from precast.compiler.kernels.layouts import PageLayout
 from precast.models.ops import Budget
 from support.gpu import PLACES, Gpu, unset
-from support.kernels import Kernel, rotated
+from support.kernels import Kernel
 
-LAYER, PAGES, INDEX_HEADS, PIECE, PAIRS = 1, 100, 5, 3, 2
+LAYER, PAGES, INDEX_HEADS, PIECE = 1, 100, 5, 3
 HEAD_SIZE, KV_HEADS = 20, 2
 SEQUENCES = [(1100, 2), (170, 30), (3, 3)]
 """Each one's length, and how many of its last tokens are in the step. The second passes the budgets within it."""
@@ -25,7 +25,7 @@ INDEX, LAYOUT = PageLayout("f32", 2, 1, PIECE, PIECE), PageLayout("f16", 2, KV_H
 
 def on_cpu(shape):
     budget, group = SHAPES[shape]
-    append = Kernel(lambda _: cpu_indexer.append_blocks(INDEX, budget.block_size, PAIRS, 2.0))
+    append = Kernel(lambda _: cpu_indexer.append_blocks(INDEX, budget.block_size))
     pick = Kernel(lambda _: cpu_indexer.pick_blocks(INDEX, INDEX_HEADS, budget))
     attend = Kernel(
         lambda each: cpu_attention.attention(each, LAYOUT, KV_HEADS * group, 0.3, budget=budget), tiled=True
@@ -42,7 +42,7 @@ def on_gpu(gpu, shape):
     heads = KV_HEADS * group
     run = gpu.load(
         {
-            "append": gpu_indexer.append_blocks(INDEX, budget.block_size, PAIRS, 2.0),
+            "append": gpu_indexer.append_blocks(INDEX, budget.block_size),
             "pick": gpu_indexer.pick_blocks(INDEX, INDEX_HEADS, budget),
             "attend": gpu_attention.attend_splits(LAYOUT, heads, 0.3, budget=budget),
             "merge": gpu_attention.merge_splits(heads, HEAD_SIZE),
@@ -84,7 +84,7 @@ def step(random):
 def test_picks_are_the_best_blocks_and_the_earliest_of_equals(kernels, ties):
     (shape, append, pick, _), random = kernels, np.random.default_rng(0)
     budget, (sequences, tokens) = SHAPES[shape][0], step(random)
-    size, frequencies = budget.block_size, np.float32([0, 0] if ties else [0.3, 0.01])
+    size = budget.block_size
 
     def draw(*extents):
         return (random.integers(-1, 2, extents) if ties else random.normal(size=extents)).astype(np.float32)
@@ -94,10 +94,8 @@ def test_picks_are_the_best_blocks_and_the_earliest_of_equals(kernels, ties):
         keys, positions = draw(length, size * PIECE), np.arange(length, dtype=np.int32)
         # The emulator is slow, so most tokens that complete no block are left out.
         at = positions[(positions % size == size - 1) | (positions < 20)]
-        pool = append(pool, keys[at], at, pages[at // 16] * 16 + at % 16, frequencies, LAYER)
-        own = keys[size - 1 :: size].astype(float)
-        own[:, : 2 * PAIRS] = 2 * rotated(own[:, : 2 * PAIRS], np.outer(np.arange(len(own)) * size, frequencies))
-        blocks.append(own)
+        pool = append(pool, keys[at], at, pages[at // 16] * 16 + at % 16, LAYER)
+        blocks.append(keys[size - 1 :: size].astype(float))
 
     queries = draw(len(tokens), INDEX_HEADS * size * PIECE)
     for (sequence, position), query, picks in zip(tokens, queries, pick(queries, pool, *sequences, LAYER), strict=True):
