@@ -1,6 +1,6 @@
 """The ops that sampling and logprobs need. `runtime/device/program.py` says what each gives."""
 
-from precast.models.ops.declaration import Op, Tensor, rows_of, width_of
+from precast.models.ops.declaration import Op, Tensor, rows_of, tensor_type, width_of
 
 
 class LogSoftmax(Op, frozen=True):
@@ -20,12 +20,15 @@ def top_k(values: Tensor, count: int) -> Tensor:
     return TopK(width_of(values), count)([values], rows_of(values, count, "int32"))
 
 
-class Exp(Op, frozen=True):
-    """Of a vector of any length."""
+class Sample(Op, frozen=True):
+    width: int
+    teams: int
+    """How many rows it works on at a time. Each needs scratch."""
 
 
-def exp(values: Tensor) -> Tensor:
-    return Exp()([values], values.ty)
+def sample(logits: Tensor, orders: Tensor, teams: int, scratch_words: int) -> Tensor:
+    results = [rows_of(logits, 2, "int32"), tensor_type((teams, scratch_words), "int32")]
+    return Sample(width_of(logits), teams).emit([logits, orders], results)[0]
 
 
 class Summarize(Op, frozen=True):

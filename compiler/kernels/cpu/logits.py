@@ -4,14 +4,17 @@ import math
 
 from tvm import tirx
 
-from precast.compiler.kernels.builder import Expr, PrimFunc, quotient, size, smaller
+from precast.compiler.kernels import sampling
+from precast.compiler.kernels.builder import Expr, PrimFunc, pieces, size, smaller
 from precast.compiler.kernels.cpu import functions
-from precast.compiler.kernels.cpu.builder import Builder, index
+from precast.compiler.kernels.cpu.builder import Builder, Pointer, index
 from precast.compiler.kernels.cpu.primitives import (
-    FLOATS,
     LANES,
+    bits_as,
     constant,
+    divide,
     first_lanes,
+    fma,
     fold,
     load_padded,
     maximum,
@@ -71,17 +74,36 @@ def top_k(width: int, count: int) -> PrimFunc:
     return builder.finish()
 
 
-def exp() -> PrimFunc:
-    builder, count, stretch = Builder(), size("count"), 16384
-    inputs = builder.tensor("values", (count,), "float32")
-    outputs = builder.tensor("outputs", (count,), "float32")
-    whole = builder.let(quotient(count, LANES) * LANES)
-    with builder.parallel(quotient(whole + stretch - 1, stretch)) as task:
-        first = builder.let(task * stretch)
-        with builder.loop(quotient(smaller(whole - first, stretch), LANES)) as number:
-            offset = builder.let(4 * (first + number * LANES))
-            (outputs + offset).store(functions.exp(builder, (inputs + offset).load(FLOATS)))
-    with builder.loop(count - whole) as number:
-        offset = builder.let(4 * (whole + number))
-        (outputs + offset).store(functions.exp(builder, (inputs + offset).load("float32")))
+class _Alone(sampling.Team):
+    size, member = 1, index(0)
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+
+    def load(self, pointer: Pointer) -> Expr:
+        return pointer.load("int32")
+
+    def as_float(self, bits: Expr) -> Expr:
+        return bits_as(bits, "float32")
+
+    def as_bits(self, value: Expr) -> Expr:
+        return bits_as(value, "int32")
+
+    def largest(self, word: Expr) -> Expr:
+        return word
+
+    def scan(self, value: Expr) -> tuple[Expr, Expr]:
+        return index(0), value
+
+    fma, divide = staticmethod(fma), staticmethod(divide)
+
+
+def sample(width: int, teams: int) -> PrimFunc:
+    builder, rows, words = Builder(), size("rows"), sampling.scratch_words(width)
+    logits = builder.tensor("logits", (rows, width), "float32")
+    orders = builder.tensor("orders", (size("words"),), "int32")
+    picks, scratch = builder.tensor("picks", (rows, 2), "int32"), builder.tensor("scratch", (teams, words), "int32")
+    with builder.parallel(smaller(rows, teams)) as team, builder.loop(pieces(rows - team, teams)) as turn:
+        row, own = builder.let(turn * teams + team), builder.pin(scratch + 4 * words * team)
+        sampling.sample_row(_Alone(builder), row, width, logits, orders, own, picks)
     return builder.finish()
