@@ -29,7 +29,7 @@ class StepProfile:
     steps: int
     seconds: float
     python_seconds: float
-    """Outside the compiled program: scheduling, building indices and sampling."""
+    """Outside the compiled program: scheduling, building indices and reporting tokens."""
     kernel_seconds: dict[str, float]
     """Slowest first. They come from a second run, because timing each kernel slows a step."""
 
@@ -40,7 +40,7 @@ class _Stopwatch:
     def __init__(self, program: Program) -> None:
         self.seconds = 0.0
         self._gpu = getattr(program, "device", None)
-        for name in ("step", "head", "log_softmax", "top_k", "exp", "edit_pool"):
+        for name in ("step", "head", "log_softmax", "top_k", "sample", "edit_pool"):
             if hasattr(program, name):
                 setattr(program, name, self._timed(getattr(program, name)))
 

@@ -11,7 +11,6 @@ from tvm.tirx import compilation_pipeline
 from precast.compiler.codegen import gpu
 from precast.compiler.codegen.link import link
 from precast.compiler.graph.passes.pipeline import run_passes
-from precast.compiler.kernels.cpu import logits
 from precast.compiler.targets import TargetSpec, Variant
 from precast.runtime.bundle.manifest import Tensor
 from precast.runtime.errors import CompileError
@@ -74,9 +73,6 @@ def build_library(
 ) -> None:
     """Build any traced module. A function that reads weights takes all of `tensors`, in order, as its last argument."""
     kernels = {"read_memory": target.backend(variant).generator("read_memory")()}
-    if target.device != "cpu":
-        host = target.llvm(variant)
-        kernels["exp"] = logits.exp().with_attr("target", host.with_host(host))
     try:
         module = lower(module, tensors, target, variant, dump_ir)
         for name, kernel in kernels.items():

@@ -9,6 +9,7 @@ from tvm import relax, tirx
 from precast.compiler.graph.passes.adapt import ADAPTED
 from precast.compiler.kernels.gpu.logits import summary_size
 from precast.compiler.kernels.layouts import PAGE_TOKENS, PageLayout, state_bytes
+from precast.compiler.kernels.sampling import scratch_words
 from precast.models import ops
 from precast.models.layers.caches import Group, PagedPool, Pages, State, StatePool, Step
 from precast.models.layers.decoder import Decoder
@@ -149,13 +150,18 @@ def trace_head(model: Decoder) -> Any:
     return _trace_rows(model, "head", model.config.hidden_size, model.head)
 
 
-def _trace_sampling(model: Decoder) -> list[Any]:
-    vocabulary, signature = model.config.vocab_size, Signature()
-    values = signature.tensor("values", (signature.size("count", vocabulary),), "float32")
+def _trace_sample(model: Decoder, on_gpu: bool) -> Any:
+    vocabulary, signature, rows = model.config.vocab_size, Signature(), limits(model).head_rows
+    logits = signature.tensor("logits", (signature.size("rows", rows), vocabulary), "float32")
+    orders, teams = signature.tensor("orders", (signature.size("words"),)), min(rows, 64 if on_gpu else 8)
+    return signature.trace("sample", lambda: ops.sample(logits, orders, teams, scratch_words(vocabulary)))
+
+
+def _trace_logprobs(model: Decoder) -> list[Any]:
+    vocabulary = model.config.vocab_size
     return [
         _trace_rows(model, "log_softmax", vocabulary, ops.log_softmax),
         _trace_rows(model, "top_k", vocabulary, lambda values: ops.top_k(values, limits(model).top_k)),
-        signature.trace("exp", lambda: ops.exp(values)),
     ]
 
 
@@ -183,8 +189,8 @@ def _trace_rotate_keys(number: int, layout: PageLayout, rope: Rope) -> Any:
 
 def trace(model: Decoder, kv_dtype: KVType, on_gpu: bool = False, adapted: Sequence[str] = ()) -> Any:
     module = tvm.IRModule()
-    sampling = [_trace_summarize(model)] if on_gpu else _trace_sampling(model)
-    for part in (trace_step(model, kv_dtype, adapted), trace_head(model), *sampling):
+    logprobs = [_trace_summarize(model)] if on_gpu else _trace_logprobs(model)
+    for part in (trace_step(model, kv_dtype, adapted), trace_head(model), _trace_sample(model, on_gpu), *logprobs):
         module.update(part)
     for number, group in enumerate(model.groups):
         if isinstance(group.contents, Pages):

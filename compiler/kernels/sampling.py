@@ -211,14 +211,14 @@ def sample_row(team: Team, row: Expr, width: int, logits: Any, orders: Any, scra
     logits, task = logits + 4 * width * _wide(row), header.word(Field.TASK)
     with builder.when(tirx.NE(task, _word(SKIP))):
         candidates, token = _Candidates(team, scratch, width), builder.register(task)
-        finite = _read(candidates, logits)
+        finite = tirx.all(_read(candidates, logits), task < width)
         with builder.when(tirx.all(finite, tirx.EQ(task, _word(PICK)))):
             candidates.count.value = candidates.below(smaller(header.word(Field.VOCABULARY), width))
             _edit(candidates, header, orders)
             _pick(candidates, header, token)
         with builder.when(tirx.EQ(_word(team.member), _word(0))):
             (picks + 8 * row).store(tirx.Select(finite, token.value, _word(NOT_FINITE)))
-            (picks + 8 * row + 4).store(team.load(logits + 4 * larger(token.value, 0)))
+            (picks + 8 * row + 4).store(team.load(logits + 4 * larger(smaller(token.value, width - 1), 0)))
 
 
 def _read(candidates: _Candidates, logits: Any) -> Expr:
@@ -256,7 +256,10 @@ def _edit(candidates: _Candidates, header: _Header, orders: Any) -> None:
 
 def _pick(candidates: _Candidates, header: _Header, token: Any) -> None:
     team, builder = candidates.team, candidates.builder
-    top, inverse = candidates.largest(lambda place: candidates.get(_KEYS, place)), header.word(Field.INVERSE_TEMPERATURE)
+    top, inverse = (
+        candidates.largest(lambda place: candidates.get(_KEYS, place)),
+        header.word(Field.INVERSE_TEMPERATURE),
+    )
     with builder.when(inverse <= 0):
         token.value = candidates.least(
             lambda place: tirx.Select(candidates.get(_KEYS, place) < top, _word(_MOST), _word(candidates.first + place))
@@ -346,9 +349,7 @@ def _exclude_top_choices(candidates: _Candidates, header: _Header) -> None:
     spared = candidates.least(
         lambda place: tirx.Select(likely_odds(place) > least, _word(_MOST), candidates.get(_IDS, place))
     )
-    candidates.keep(
-        lambda place: tirx.any(likely_odds(place) >= _MOST, tirx.EQ(candidates.get(_IDS, place), spared))
-    )
+    candidates.keep(lambda place: tirx.any(likely_odds(place) >= _MOST, tirx.EQ(candidates.get(_IDS, place), spared)))
 
 
 def _draw(candidates: _Candidates, header: _Header) -> Expr:

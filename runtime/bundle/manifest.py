@@ -12,7 +12,7 @@ from precast.runtime.errors import RequestError
 FORMAT_VERSION = 2
 """Covers the manifest and the packing of the weights."""
 
-ABI_VERSION = 1
+ABI_VERSION = 2
 """Covers the functions that a library exports and the layout of a cache page."""
 
 Quantization = Literal["none", "q8", "q4"]

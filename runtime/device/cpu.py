@@ -39,8 +39,8 @@ class CpuProgram:
         self.pools = [reserve(count, group.page_bytes) for count, group in zip(pages, groups, strict=True)]
         self._pools = {f"pool{group}": as_tensor(pool) for group, pool in enumerate(self.pools)}
         self._constants = {name: as_tensor(values) for name, values in bundle.constants().items()}
-        self._step, self._head, self._log_softmax, self._top_k, self._exp = map(
-            library.function, ("step", "head", "log_softmax", "top_k", "exp")
+        self._step, self._head, self._log_softmax, self._top_k, self._sample = map(
+            library.function, ("step", "head", "log_softmax", "top_k", "sample")
         )
 
     def step(self, inputs: Mapping[str, Ints]) -> Floats:
@@ -58,8 +58,9 @@ class CpuProgram:
         """Return the ids [R, k] of the largest finite values of each row, best first, ties by id."""
         return _as_array(self._top_k(values))[:, :k]
 
-    def exp(self, values: Floats) -> Floats:
-        return _as_array(self._exp(values)) if len(values) else values
+    def sample(self, logits: Floats, orders: Ints) -> Callable[[], Ints]:
+        picks = _as_array(self._sample(logits, orders))
+        return lambda: picks
 
     def edit_pool(self, function: str, group: int, first: Ints, second: Ints) -> None:
         self._library.function(f"{function}{group}")(self._pools[f"pool{group}"], first, second)

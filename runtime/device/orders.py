@@ -12,6 +12,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from precast.runtime.device.arrays import INT32, Ints
 
@@ -63,6 +64,12 @@ class Order(NamedTuple):
 
 def share(fraction: float) -> int:
     return min(int(fraction * 2**64), WHOLE)
+
+
+def edits(tokens: ArrayLike, *, penalty: float = 1, addends: ArrayLike = 0) -> bytes:
+    records = np.empty(np.shape(tokens), EDIT)
+    records["token"], records["penalty"], records["addend"] = tokens, penalty, addends
+    return records.tobytes()
 
 
 def most_words(rows: int, vocabulary: int) -> int:

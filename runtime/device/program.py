@@ -3,11 +3,11 @@
 TVM's runtime is imported only when a program is opened.
 """
 
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Protocol
 
 from precast.runtime.bundle.bundle import Bundle
-from precast.runtime.device.arrays import Bytes, Floats, Ints
+from precast.runtime.device.arrays import Bytes, Ints
 from precast.runtime.errors import SettingsError
 
 if TYPE_CHECKING:
@@ -35,10 +35,10 @@ class Program(Protocol):
     def head(self, hidden: Any) -> Any:
         """Return logits [R, vocab_size] for at most `Limits.head_rows` hidden states. `logits.py` reads them."""
 
-    def exp(self, values: Floats) -> Floats:
-        """Return e to the power of up to `vocab_size` values <= 0, with the same bits on any processor.
+    def sample(self, logits: Any, orders: Ints) -> Callable[[], Ints]:
+        """Start on some `orders.py`, and return a function that waits for the picks [R, 2]. No logit changes.
 
-        Values below -87, -inf included, give 0.
+        A GPU needs no further copy for orders that were among the inputs of the last step, under that name.
         """
 
     def edit_pool(self, function: str, group: int, first: Ints, second: Ints) -> None:

@@ -12,6 +12,7 @@ from precast.runtime.cache.groups import Cache, managers_for
 from precast.runtime.cache.manager import Manager, Match, all_below
 from precast.runtime.cache.sequence import Chunk, Move, Sequence
 from precast.runtime.device.arrays import INT32, Ints
+from precast.runtime.device.orders import Order, pack
 from precast.runtime.device.program import Program, open_program
 from precast.runtime.request import Request, Sampling
 
@@ -52,9 +53,17 @@ class Executor:
 
         A piece is valid until the next one is taken, so scoring a prompt never holds all of its logits.
         """
-        hidden = self.program.step(self._inputs(chunks, outputs))
-        for start in range(0, sum(map(len, outputs)), self.limits.head_rows):
+        return self.launch(self.inputs(chunks, outputs), sum(map(len, outputs)))
+
+    def launch(self, inputs: dict[str, Ints], rows: int) -> Iterator[Any]:
+        """Like `run`, from what `inputs` gave."""
+        hidden = self.program.step(inputs)
+        for start in range(0, rows, self.limits.head_rows):
             yield self.program.head(hidden[start : start + self.limits.head_rows])
+
+    def sample(self, logits: Any, orders: list[Order], vocabulary: int) -> Ints:
+        """Return the pick for each row, given orders that have no edit or mask."""
+        return self.program.sample(logits, pack(dict(enumerate(orders)), len(logits), vocabulary)[0])()
 
     def read(self, tokens: Collection[int], step_tokens: int) -> Iterator[Any]:
         """Run a text by itself in an idle cache, and yield the logits of all but its last token, as `run` does."""
@@ -84,7 +93,7 @@ class Executor:
                 if move.distance:
                     self.program.edit_pool("rotate_keys", group, destinations, np.array([move.distance], INT32))
 
-    def _inputs(self, chunks: list[Chunk], outputs: list[list[int]]) -> dict[str, Ints]:
+    def inputs(self, chunks: list[Chunk], outputs: list[list[int]]) -> dict[str, Ints]:
         # Plain arrays until the end: at these sizes, each call into NumPy costs more than the work it does.
         tokens, positions, rows = array("i"), array("i"), array("i")
         query_starts, kv_lengths = array("i", [0]), array("i")

@@ -27,6 +27,8 @@ class Scheduler:
         self.waiting = FairQueue()
         self.running: list[Sequence] = []
         """The oldest first, by when they first started."""
+        self.changes = 0
+        """Counts the sequences that came, went or restarted. A schedule holds until it changes."""
         self.preemptions = 0
         self.prompt_tokens = 0
         self.cached_tokens = 0
@@ -34,10 +36,12 @@ class Scheduler:
         self._serial = itertools.count(1)
 
     def add(self, sequence: Sequence) -> None:
+        self.changes += 1
         self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence, *, suspect: bool = False) -> None:
         """End a sequence in any state. Pages that are `suspect` are offered to no other."""
+        self.changes += 1
         self.waiting.remove(sequence)
         if sequence.running:
             self.running.remove(sequence)
@@ -47,6 +51,7 @@ class Scheduler:
 
     def restart(self, sequence: Sequence) -> None:
         """Take a running sequence's place in the cache. It waits, and resumes from what can still be found there."""
+        self.changes += 1
         self.running.remove(sequence)
         self.cache.release(sequence)
         self.waiting.unseat(sequence)
@@ -72,6 +77,19 @@ class Scheduler:
             batch.chunks = self._make_way(batch.chunks, unread)
             batch.chunks += self._share(prompts, batch.chunks, unread)
         return batch
+
+    def will_repeat(self, batch: Batch) -> bool:
+        """Tell whether the next step will be this one a token further on, unless an answer stops or a call comes."""
+        chunks = batch.chunks
+        return (
+            not self.waiting
+            and len(chunks) == len(self.running)
+            and all(manager.pool.available >= len(chunks) for manager in self.cache.managers if manager.paged)
+            and all(
+                chunk.start + 1 == chunk.end == len(chunk.sequence.tokens) < chunk.sequence.limit - 1
+                for chunk in chunks
+            )
+        )
 
     def reserve(self, chunk: Chunk, tokens: int) -> int:
         """Return how many of some draft tokens may follow a chunk, taking pages that nobody holds."""

@@ -1,12 +1,14 @@
 """A short prompt, scored when a bundle is compiled and again wherever it is checked."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.bundle.manifest import Manifest, Probe
-from precast.runtime.device.logits import row_of
+from precast.runtime.device.logits import report
+from precast.runtime.device.orders import NOT_FINITE, Order
 from precast.runtime.engine.executor import Executor
 from precast.runtime.errors import BundleError
 
@@ -27,12 +29,13 @@ def record(bundle: Bundle, tokens: Sequence[int], threads: int) -> Probe:
 
 def _score(bundle: Bundle, executor: Executor, tokens: Sequence[int]) -> tuple[float, ...]:
     """Read all but the last input in one step and that one alone, so that both kinds of tile run."""
-    rows = (
-        row_of(executor.program, logits, index, bundle.manifest.decoder.vocab_size)
-        for logits in executor.read(tokens, step_tokens=max(len(tokens) - 2, 1))
-        for index in range(len(logits))
-    )
-    return tuple(row.reporter()(token, None).value for row, token in zip(rows, tokens[1:], strict=True))
+    vocabulary, scores = bundle.manifest.decoder.vocab_size, list[float]()
+    for logits in executor.read(tokens, step_tokens=max(len(tokens) - 2, 1)):
+        following = tokens[len(scores) + 1 :][: len(logits)]
+        for row, pick in enumerate(executor.sample(logits, [Order(task=token) for token in following], vocabulary)):
+            finite = pick[0] != NOT_FINITE
+            scores.append(report(executor.program, logits, row, pick, None, vocabulary).value if finite else math.nan)
+    return tuple(scores)
 
 
 def _recorded(bundle: Bundle) -> Probe:

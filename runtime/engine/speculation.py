@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Callable
 
 from precast.runtime.cache.sequence import Batch, Chunk, Sequence
-from precast.runtime.device.logits import row_of
+from precast.runtime.device.orders import Order
 from precast.runtime.engine.executor import Executor
 
 Reserve = Callable[[Chunk, int], int]
@@ -87,6 +87,9 @@ class PromptLookup:
         self._step_tokens = step_tokens
         self._histories: dict[Sequence, _History] = {}
 
+    def ignores(self, batch: Batch) -> bool:
+        return not _room(batch, self._step_tokens)
+
     def propose(self, batch: Batch, reserve: Reserve) -> None:
         room = _room(batch, self._step_tokens)
         for chunk in batch.chunks if room else ():
@@ -124,6 +127,9 @@ class DraftModel:
         self._records: dict[Sequence, _Record] = {}
         self._reached: dict[Sequence, int] = {}
 
+    def ignores(self, batch: Batch) -> bool:
+        return False
+
     def propose(self, batch: Batch, reserve: Reserve) -> None:
         context = self._executor.limits.context
         for move in batch.moves:
@@ -148,10 +154,10 @@ class DraftModel:
         drafts: dict[Sequence, list[int]] = {sequence: [] for sequence in wanted}
         while pending:
             outputs = [[chunk.end - 1] if chunk.sequence in wanted else [] for chunk in pending]
-            pieces = self._executor.run(pending, outputs)
-            program, vocabulary = self._executor.program, self._vocabulary
-            rows = (row_of(program, logits, row, vocabulary) for logits in pieces for row in range(len(logits)))
-            picks = iter([row.best if row.finite else 0 for row in rows])
+            drafted: list[int] = []
+            for logits in self._executor.run(pending, outputs):
+                drafted += self._executor.sample(logits, [Order()] * len(logits), self._vocabulary)[:, 0].tolist()
+            picks = (max(token, 0) for token in drafted)
             following = []
             for chunk in pending:
                 self._reached[chunk.sequence] = chunk.end
@@ -171,4 +177,4 @@ class DraftModel:
 
 
 Drafter = PromptLookup | DraftModel
-"""Its `propose` sets `draft` on some chunks, and `forget` drops what it knows of a sequence that has ended."""
+"""Its `propose` sets `draft` on some chunks, unless it `ignores` the batch. `forget` drops an ended sequence."""

@@ -9,10 +9,11 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from precast.runtime.device.arrays import Floats
+from precast.runtime.device.orders import edits
 from precast.runtime.request import Sampling
 
-_LARGEST_LOGIT = 1e30
+_LARGEST_PENALTY = 1e31
+"""It fits a float32, and takes any logit to the lowest that the sampler has."""
 _DRY_LONGEST_EXCESS = 64
 """DRY stops counting this many tokens past its allowed length."""
 
@@ -23,13 +24,15 @@ _breaking: WeakValueDictionary[object, NDArray[np.int8]] = WeakValueDictionary()
 class Penalties:
     """Its counts only save time: they follow from the tokens, however those came to be."""
 
-    def __init__(self, sampling: Sampling, prompt_tokens: int, token_bytes: Callable[[int], bytes]) -> None:
-        self._sampling = sampling
+    def __init__(
+        self, sampling: Sampling, prompt_tokens: int, vocabulary: int, token_bytes: Callable[[int], bytes]
+    ) -> None:
+        self._sampling, self._vocabulary = sampling, vocabulary
         self._prompt_tokens = prompt_tokens
         self._counted = 0
         self._seen: NDArray[np.bool_] | None = None
         self._answer: Counter[int] = Counter()
-        self._dry = _Dry(sampling, token_bytes) if sampling.dry_multiplier else None
+        self._dry = _Dry(sampling, vocabulary, token_bytes) if sampling.dry_multiplier else None
 
     @staticmethod
     def needed(sampling: Sampling) -> bool:
@@ -41,27 +44,24 @@ class Penalties:
             or sampling.dry_multiplier
         )
 
-    def apply(self, logits: Floats, tokens: "array[int]") -> None:
-        sampling = self._sampling
+    def edits(self, tokens: "array[int]") -> bytes:
+        sampling, changes = self._sampling, b""
         if sampling.logit_bias:
-            ids, biases = map(np.asarray, sampling.biases)
-            _store(logits, ids, logits[ids] + biases)
+            changes += edits(sampling.biases[0], addends=sampling.biases[1])
         if sampling.repetition_penalty != 1:
             if self._seen is None:
-                self._seen = np.zeros(len(logits), np.bool_)
+                self._seen = np.zeros(self._vocabulary, np.bool_)
             self._seen[np.asarray(tokens[self._counted :])] = True
-            ids = np.flatnonzero(self._seen)
-            values = logits[ids].astype(np.float64)
-            penalty = sampling.repetition_penalty
-            _store(logits, ids, np.where(values < 0, values * penalty, values / penalty))
+            changes += edits(np.flatnonzero(self._seen), penalty=sampling.repetition_penalty)
         if sampling.presence_penalty or sampling.frequency_penalty:
             self._answer.update(tokens[max(self._counted, self._prompt_tokens) :])
             ids = np.fromiter(self._answer, np.intp, len(self._answer))
             counts = np.fromiter(self._answer.values(), np.float64, len(ids))
-            _store(logits, ids, logits[ids] - (counts * sampling.frequency_penalty + sampling.presence_penalty))
+            changes += edits(ids, addends=-(counts * sampling.frequency_penalty + sampling.presence_penalty))
         if self._dry:
-            self._dry.apply(logits, tokens)
+            changes += self._dry.edits(tokens)
         self._counted = len(tokens)
+        return changes
 
 
 class _Dry:
@@ -70,8 +70,8 @@ class _Dry:
     Each new token costs one pass over the history, however long the repeats are.
     """
 
-    def __init__(self, sampling: Sampling, token_bytes: Callable[[int], bytes]) -> None:
-        self._sampling = sampling
+    def __init__(self, sampling: Sampling, vocabulary: int, token_bytes: Callable[[int], bytes]) -> None:
+        self._sampling, self._vocabulary = sampling, vocabulary
         self._token_bytes = token_bytes
         self._breakers = tuple(text.encode(errors="surrogatepass") for text in sampling.dry_sequence_breakers)
         self._any_breaker = re.compile(b"|".join(map(re.escape, self._breakers)) or b"(?!)")
@@ -82,26 +82,26 @@ class _Dry:
         self._repeats = np.zeros(0, np.int16)
         """For each distance, how many of the last tokens are the same as those that far before them."""
 
-    def apply(self, logits: Floats, tokens: "array[int]") -> None:
+    def edits(self, tokens: "array[int]") -> bytes:
         allowed, last_n = self._sampling.dry_allowed_length, self._sampling.dry_penalty_last_n
         window = len(tokens) if last_n < 0 else min(len(tokens), last_n)
         recent = np.array(tokens, np.int32)[::-1].copy()
         self._measure(recent)
         distances = np.flatnonzero(self._repeats[:window] >= allowed)
         if not len(distances):
-            return
+            return b""
         lengths = np.minimum(self._repeats[distances], window - distances)
         lengths = np.minimum(lengths, self._unbroken(tokens, int(lengths.max())))
-        longest = np.zeros(len(logits), np.int16)
+        longest = np.zeros(self._vocabulary, np.int16)
         np.maximum.at(longest, recent[distances - 1], lengths.astype(np.int16))
         ids = np.flatnonzero(longest >= allowed)
         if self._breaking is None:
-            key = (self._breakers, self._token_bytes, len(logits))
-            self._breaking = _breaking.setdefault(key, np.full(len(logits), -1, np.int8))
+            key = (self._breakers, self._token_bytes, self._vocabulary)
+            self._breaking = _breaking.setdefault(key, np.full(self._vocabulary, -1, np.int8))
         for token in ids[self._breaking[ids] < 0].tolist():
             self._breaking[token] = bool(self._any_breaker.search(self._token_bytes(token)))
         ids = ids[self._breaking[ids] == 0]
-        _store(logits, ids, logits[ids] - self._penalties[longest[ids] - allowed])
+        return edits(ids, addends=-np.minimum(self._penalties[longest[ids] - allowed], _LARGEST_PENALTY))
 
     def _measure(self, recent: NDArray[np.int32]) -> None:
         """Bring `_repeats` up to date with the history, which is given newest first."""
@@ -127,7 +127,3 @@ class _Dry:
             return most
         ends_of_tokens = np.cumsum(list(map(len, pieces)))
         return min(most, len(pieces) - 1 - int(ends_of_tokens.searchsorted(max(ends))))
-
-
-def _store(logits: Floats, ids: NDArray[np.intp], values: NDArray[np.floating]) -> None:
-    logits[ids] = np.minimum(np.maximum(values, -_LARGEST_LOGIT), _LARGEST_LOGIT)

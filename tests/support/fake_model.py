@@ -35,6 +35,7 @@ from precast.runtime.engine.step import EngineCore
 from precast.runtime.errors import SettingsError
 from precast.runtime.request import Request, Sampling
 from precast.runtime.settings import EngineSettings
+from support.sampling import sample_on_cpu
 
 PAGE = 16
 STATE_BYTES = 16
@@ -131,10 +132,9 @@ class FakeProgram:
     def top_k(self, values, k):
         return np.argsort(-values, axis=1, kind="stable")[:, :k].astype(np.int32)
 
-    @staticmethod
-    def exp(values):
-        assert values.dtype == np.float32 and (values <= 0).all()
-        return np.where(values < -87, np.float32(0), np.exp(np.maximum(values, np.float32(-87))))
+    def sample(self, logits, orders):
+        picks = sample_on_cpu(logits, orders)
+        return lambda: picks
 
     def read_page(self, group, page):
         return self.pools[group][page].copy()

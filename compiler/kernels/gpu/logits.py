@@ -1,8 +1,8 @@
-"""Reducing a row of logits to a summary, so that the row itself need not leave the device.
+"""Reducing a row of logits to what its logprobs need, so that the row itself need not leave the device.
 
-A summary is int32[2 * top_k + 4]. Floats are stored by their bits:
+A summary is int32[2 * top_k + 3]. Floats are stored by their bits:
 
-    the largest logit, the sum of exp(logit - largest), its logarithm, and 1 if any logit is not finite
+    the largest logit, the sum of exp(logit - largest), and its logarithm
     the ids of the best logits, best first and ties by id, and then those logits
 
 Each stretch of the row is summarized by a block, and the stretches are then merged. `wanted` holds how many ids to
@@ -22,17 +22,15 @@ from precast.compiler.kernels.gpu.primitives import (
     fma,
     integer,
     log,
-    magnitude_bits,
     maximum,
     real,
     select,
-    word,
 )
 
 STRETCH = 4096
 WARPS = 8
-HEADER = 4
-_LARGEST, _TOTAL, _LOGARITHM, _BROKEN = range(HEADER)
+HEADER = 3
+_LARGEST, _TOTAL, _LOGARITHM = range(HEADER)
 _NO_ID = 0x7FFFFFFF
 _LARGEST_FLOAT = 3.4028234663852886e38
 
@@ -59,9 +57,8 @@ def summarize_stretches(width: int, top_k: int) -> PrimFunc:
         summary = (outputs + 4 * summary_size(top_k) * (thread.x * stretches(width) + thread.y)).pin()
         vocabulary = wanted.integer(1)
 
-        def term(number: Expr) -> tuple[Expr, Expr, Expr]:
-            logit = logits.real(number)
-            return logit, real(1), integer(magnitude_bits(logit) >= word(0x7F800000))
+        def term(number: Expr) -> tuple[Expr, Expr]:
+            return logits.real(number), real(1)
 
         def candidate(number: Expr) -> tuple[Expr, Expr]:
             return select(first + number < vocabulary, first + number, integer(_NO_ID)), logits.real(number)
@@ -80,9 +77,9 @@ def merge_summaries(count: int, top_k: int) -> PrimFunc:
         parts, summary = inputs + count * summary_bytes * thread.x, outputs + summary_bytes * thread.x
         ranks = builder.let(wanted.integer(0))
 
-        def term(number: Expr) -> tuple[Expr, Expr, Expr]:
+        def term(number: Expr) -> tuple[Expr, Expr]:
             part = parts + summary_bytes * number
-            return part.real(_LARGEST), part.real(_TOTAL), part.integer(_BROKEN)
+            return part.real(_LARGEST), part.real(_TOTAL)
 
         def candidate(number: Expr) -> tuple[Expr, Expr]:
             part = parts + summary_bytes * tirx.truncmod(number, count) + 4 * tirx.truncdiv(number, count)
@@ -99,25 +96,24 @@ def _each(thread: Thread, count: Expr, body: Callable[[Expr], None]) -> None:
         body(builder.let(turn * (WARP * WARPS) + thread.index))
 
 
-def _write_header(thread: Thread, count: Expr, term: Callable[[Expr], tuple[Expr, Expr, Expr]], out: Pointer) -> None:
-    """A term is a logit, how many times it counts, and whether it is broken."""
+def _write_header(thread: Thread, count: Expr, term: Callable[[Expr], tuple[Expr, Expr]], out: Pointer) -> None:
+    """A term is a logit, and how many times it counts."""
     builder = thread.builder
-    highest, total, broken = map(builder.register, (real(-_LARGEST_FLOAT), real(0), integer(0)))
+    highest, total = map(builder.register, (real(-_LARGEST_FLOAT), real(0)))
 
     def survey(number: Expr) -> None:
-        logit, _, flaw = term(number)
-        highest.value, broken.value = maximum(highest.value, logit), broken.value | flaw
+        highest.value = maximum(highest.value, term(number)[0])
 
     def add(number: Expr) -> None:
-        logit, times, _ = term(number)
+        logit, times = term(number)
         total.value = fma(exp(logit - largest), times, total.value)
 
     _each(thread, count, survey)
     largest = thread.across_block(highest.value, maximum)
     _each(thread, count, add)
-    whole, flawed = thread.across_block(total.value, tirx.Add), thread.across_block(broken.value, maximum)
+    whole = thread.across_block(total.value, tirx.Add)
     with builder.when(equal(thread.index, 0)):
-        for place, value in ((_LARGEST, largest), (_TOTAL, whole), (_LOGARITHM, log(whole)), (_BROKEN, flawed)):
+        for place, value in ((_LARGEST, largest), (_TOTAL, whole), (_LOGARITHM, log(whole))):
             (out + 4 * place).store(value)
 
 

@@ -40,7 +40,7 @@ class _Block(sampling.Team):
         return pointer.integer()
 
     def as_float(self, bits: Expr) -> Expr:
-        return from_bits(word(bits))
+        return from_bits(word(bits.value % 2**32 if isinstance(bits, tirx.IntImm) else bits))
 
     def as_bits(self, value: Expr) -> Expr:
         return integer(to_bits(value))

@@ -9,12 +9,13 @@ import numpy as np
 import tvm_ffi
 
 from precast.runtime.bundle.bundle import Bundle
-from precast.runtime.device.arrays import Bytes, Floats, Ints
+from precast.runtime.device.arrays import Bytes, Ints
 from precast.runtime.device.gpu.cuda import Graph
 from precast.runtime.device.gpu.device import Device, DeviceArray
 from precast.runtime.device.gpu.logits import DeviceLogits
-from precast.runtime.device.gpu.transfers import Inputs
+from precast.runtime.device.gpu.transfers import Inputs, fetch
 from precast.runtime.device.library import NativeLibrary
+from precast.runtime.device.orders import most_words
 
 GRAPH_TOKENS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
 """A step of up to this many tokens is padded to the next of these sizes, and replayed from a CUDA graph."""
@@ -32,12 +33,13 @@ class GpuProgram:
         shifting = [index for index, group in enumerate(groups) if group.can_shift]
         self._library = NativeLibrary(bundle.library_path(), threads, device.handle)
         try:
-            self._step, self._head, self._summarize = map(self._function, ("step", "head", "summarize"))
+            self._step, self._head, self._sample, self._summarize = map(
+                self._function, ("step", "head", "sample", "summarize")
+            )
             names = [f"{name}{group}" for name in ("copy_pages", "rotate_keys") for group in shifting]
             self._edits = {name: self._function(name) for name in names}
         except RuntimeError as error:
             raise device.refuse("has no room to work in", error) from None
-        self._exp = self._library.kernel("exp")
         self._weights = tvm_ffi.convert([device.upload(weight).tensor for weight in bundle.weights()])
         self.pools = [
             device.allocate((count, group.page_bytes), "uint8") for count, group in zip(pages, groups, strict=True)
@@ -46,9 +48,14 @@ class GpuProgram:
         table_size = limits.step_sequences * _padded_width(math.ceil(limits.context / groups[0].page_tokens))
         row_bytes = 4 * (limits.step_tokens + 1)
         names = [name for name in self._parameters if name not in self._pools]
-        self._inputs = Inputs(device, {name: 4 * table_size if _is_table(name) else row_bytes for name in names})
-        self._operands = Inputs(device, {"first": row_bytes, "second": row_bytes})
+        orders = {"orders": 4 * most_words(limits.head_rows, decoder.vocab_size)}
+        self._inputs = Inputs(
+            device, {name: 4 * table_size if _is_table(name) else row_bytes for name in names} | orders
+        )
+        self._operands = Inputs(device, {"first": row_bytes, "second": row_bytes} | orders)
         """For the functions other than `step`."""
+        self._orders: tuple[Ints | None, DeviceArray | None] = None, None
+        """Those that came with the last step, and their place."""
         self._head_input = device.allocate((limits.head_rows, decoder.hidden_size), "float32")
         self._graphs: dict[Hashable, tuple[Graph, DeviceArray]] = {}
         sizes = [size for size in GRAPH_TOKENS if size <= min(limits.step_sequences, limits.step_tokens)]
@@ -61,7 +68,10 @@ class GpuProgram:
             return DeviceArray(self.device, self._step(*self._upload(inputs)))
 
         padded = _pad_step(inputs, size)
-        arguments, key = self._upload(padded), tuple(values.shape for values in padded.values())
+        arguments, key = (
+            self._upload(padded),
+            tuple(values.shape for name, values in padded.items() if name != "orders"),
+        )
         if key in self._graphs:
             graph, hidden = self._graphs[key]
             graph.launch()
@@ -81,14 +91,13 @@ class GpuProgram:
             wanted = self._operands.send({"first": np.array([ranks, vocabulary], np.int32)})["first"].tensor
             return DeviceArray(self.device, self._summarize(logits.tensor, wanted)).read()
 
-        return DeviceLogits(logits, summarize, self._limits.top_k)
+        return DeviceLogits(logits, summarize)
 
-    def exp(self, values: Floats) -> Floats:
-        """On the CPU, where the sampler is."""
-        result = np.empty_like(values)
-        if len(values):
-            self._exp(values, result)
-        return result
+    def sample(self, logits: DeviceLogits, orders: Ints) -> Callable[[], Ints]:
+        sent, place = self._orders
+        if place is None or orders is not sent:
+            place = self._operands.send({"orders": orders})["orders"]
+        return fetch(DeviceArray(self.device, self._sample(logits.array.tensor, place.tensor)))
 
     def edit_pool(self, function: str, group: int, first: Ints, second: Ints) -> None:
         operands = self._operands.send({"first": first, "second": second})
@@ -117,8 +126,10 @@ class GpuProgram:
         return lambda *arguments: function(*arguments, workspace)
 
     def _upload(self, inputs: Mapping[str, Ints]) -> list[Any]:
-        """Return the arguments of a step."""
-        arguments = self._pools | {name: place.tensor for name, place in self._inputs.send(inputs).items()}
+        """Return the arguments of a step. Any orders come last, so their size moves no other input."""
+        places = self._inputs.send(inputs)
+        self._orders = inputs.get("orders"), places.get("orders")
+        arguments = self._pools | {name: place.tensor for name, place in places.items()}
         return [*(arguments[name] for name in self._parameters), self._weights]
 
 
@@ -136,7 +147,9 @@ def _pad_step(inputs: Mapping[str, Ints], size: int) -> dict[str, Ints]:
     starts[: len(bounds)] = bounds
     padded = {"query_starts": starts, "kv_lengths": _pad(lengths, size, 1)}
     for name, values in inputs.items():
-        if name not in padded:
+        if name == "orders":
+            padded[name] = values
+        elif name not in padded:
             padded[name] = _pad_table(values, size) if _is_table(name) else _pad(values, size)
     return padded
 

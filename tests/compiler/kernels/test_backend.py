@@ -9,9 +9,9 @@ from precast.runtime.errors import CompileError
 
 NO_KERNEL = {
     "x86-64": {"summarize", "attend_splits", "merge_splits", "summarize_stretches", "merge_summaries"},
-    "metal": {"attention", "summarize", "log_softmax", "top_k", "exp"},
+    "metal": {"attention", "summarize", "log_softmax", "top_k"},
 }
-"""A GPU's passes replace the first two, and its summaries stand for the next three."""
+"""A GPU's passes replace the first two, and its summaries stand for the next two."""
 
 
 @pytest.mark.parametrize("name", NO_KERNEL)

@@ -7,17 +7,20 @@ frequency penalties as in OpenAI's API, and DRY and XTC as in llama.cpp.
 import collections
 import math
 from array import array
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from precast.runtime.device.orders import EDIT, pack, share
 from precast.runtime.errors import RequestError
 from precast.runtime.request import Sampling
 from precast.runtime.sampling.penalties import Penalties
-from precast.runtime.sampling.sampler import Sampler, candidates, random_bits
-from support.fake_model import FakeProgram, request_for
+from precast.runtime.sampling.sampler import Sampler, random_bits
+from support.fake_model import request_for
+from support.sampling import sample_on_cpu
 
 RANGES = {name: field.metadata["range"] for name, field in Sampling.__dataclass_fields__.items() if field.metadata}
 
@@ -28,7 +31,7 @@ def softmax(scores):
 
 
 def by_definition(logits, sampling, exclude_top):
-    scores = logits.astype(np.float64) / sampling.temperature
+    scores = np.where(logits < -1e30, -np.inf, logits.astype(np.float64) / sampling.temperature)
 
     def keep_until(order, mass):
         scores[order[np.searchsorted(np.cumsum(softmax(scores)[order]), mass) + 1 :]] = -np.inf
@@ -49,17 +52,27 @@ def by_definition(logits, sampling, exclude_top):
     return softmax(scores)
 
 
-def distribution(logits, sampling, exclude_top=False):
-    ids, weights = candidates(logits.copy(), int(logits.argmax()), sampling, FakeProgram.exp, exclude_top)
-    odds = np.zeros(len(logits))
-    odds[slice(None) if ids is None else ids] = weights / weights.sum()
-    return odds
+def order_for(size, sampling, tokens=(1,), guide=None, **fields):
+    sampler = Sampler(request_for(tokens[:1], sampling=sampling, **fields), guide, size, lambda token: b"x", (0,))
+    return sampler.order(array("i", tokens))
+
+
+def picks(logits, orders):
+    """Rows are padded to one of two widths, with logits that are never to be picked."""
+    row = np.full(53 if len(logits) <= 53 else 32_005, 1e3, np.float32)
+    row[: len(logits)] = logits
+    packed, _ = pack(dict(enumerate(orders)), len(orders), len(logits))
+    return sample_on_cpu(np.tile(row, (len(orders), 1)), packed)[:, 0].tolist()
 
 
 def pick(logits, sampling, tokens=(1,), **fields):
-    logits = np.array(logits, np.float32)
-    sampler = Sampler(request_for(tokens[:1], sampling=sampling, **fields), None, FakeProgram.exp, lambda token: b"x")
-    return sampler.pick(logits, int(logits.argmax()), array("i", tokens))
+    return picks(logits, [order_for(len(logits), sampling, tokens, **fields)])[0]
+
+
+def picks_at(logits, sampling, fractions):
+    """Return the token at each of some points of the cumulative distribution."""
+    order = order_for(len(logits), sampling)
+    return picks(logits, [order._replace(random=share(fraction)) for fraction in fractions])
 
 
 @pytest.mark.parametrize(
@@ -91,17 +104,46 @@ def test_filters_match_their_definitions(fields, size):
     for seed in range(4):
         logits = np.random.default_rng(seed).normal(0, 3, size).astype(np.float32)
         if seed == 3:
-            logits[::3] = -np.inf
-        exclude_top = sampling.xtc_probability > 0
-        expected = by_definition(logits, sampling, exclude_top)
-        np.testing.assert_allclose(distribution(logits, sampling, exclude_top), expected, rtol=1e-4, atol=1e-11)
+            logits[::3] = -1e35
+        odds = by_definition(logits, sampling, sampling.xtc_probability > 0)
+        # Just inside both ends of a token's interval, which a token kept or dropped wrongly anywhere would move.
+        alive = np.flatnonzero(odds > 4e-6)
+        tokens = [*np.random.default_rng(seed).choice(alive, 6), alive[odds[alive].argmin()], odds.argmax()]
+        ends = np.cumsum(odds)[tokens]
+        assert picks_at(logits, sampling, [*(ends - odds[tokens] + 1e-6), *(ends - 1e-6)]) == tokens * 2
 
 
 def test_top_k_breaks_ties_by_id_as_greedy_does():
-    logits = np.zeros(5000, np.float32)
+    logits, fractions = np.zeros(5000, np.float32), np.linspace(0, 1, 30)
     logits[[4999, 70, 3000]] = 1
-    assert np.flatnonzero(distribution(logits, Sampling(top_k=1))).tolist() == [70]
-    assert np.flatnonzero(distribution(logits, Sampling(top_k=5))).tolist() == [0, 1, 70, 3000, 4999]
+    assert set(picks_at(logits, Sampling(top_k=1), fractions)) == {pick(logits, Sampling(temperature=0))} == {70}
+    assert set(picks_at(logits, Sampling(top_k=5), fractions)) == {0, 1, 70, 3000, 4999}
+
+
+@pytest.mark.parametrize(
+    ("fields", "winner"),
+    [
+        ({}, 0),
+        ({"repetition_penalty": 1.3}, 0),
+        ({"repetition_penalty": 1.4}, 2),
+        ({"logit_bias": {0: -8, 2: -6.5}}, 1),
+        ({"logit_bias": {0: -8, 2: -6.5}, "repetition_penalty": 1.2}, 2),
+        ({"logit_bias": {1: 6.9}, "presence_penalty": -0.2}, 1),
+    ],
+    ids=str,
+)
+def test_edits_reach_the_logits_in_order(fields, winner):
+    assert pick([4, -3, 3], Sampling(temperature=0, **fields), (0, 1)) == winner
+
+
+def test_a_mask_rules_tokens_out_and_a_ban_yields_to_it():
+    def among(*ids):
+        guide = SimpleNamespace(allowed=lambda: np.isin(np.arange(104), ids))
+        return pick(-np.arange(100), Sampling(temperature=0), guide=guide, min_tokens=5)
+
+    assert [among(33, 64), among(0, 99), among(0)] == [33, 99, 0]
+    with pytest.raises(RequestError, match="allows no token"):
+        among(101)
 
 
 def test_draws_follow_the_distribution():
@@ -127,10 +169,15 @@ def test_random_bits_depend_on_every_key_and_never_change():
     assert random_bits(0, 0, 0, 0).to_bytes(8, "little").hex() == "c50d124a8aaf41a1"
 
 
+def edited(logits, edits):
+    logits = list(logits)
+    for token, penalty, addend in np.frombuffer(edits, EDIT).tolist():
+        logits[token] = logits[token] * penalty ** (1 if logits[token] < 0 else -1) + addend
+    return logits
+
+
 def penalized(sampling, prompt, answer=(), logits=(0,) * 8, spell=lambda token: b"abcdefg\n"[token : token + 1]):
-    logits = np.array(logits, np.float32)
-    Penalties(sampling, len(prompt), spell).apply(logits, array("i", (*prompt, *answer)))
-    return logits.tolist()
+    return edited(logits, Penalties(sampling, len(prompt), len(logits), spell).edits(array("i", (*prompt, *answer))))
 
 
 def test_the_repetition_penalty_covers_the_prompt_and_lowers_either_sign():
@@ -170,11 +217,10 @@ def test_dry_matches_its_definition(tokens, allowed, last_n):
 @given(pieces=st.lists(st.lists(st.sampled_from([0, 0, 0, 0, 1, 7]), min_size=1, max_size=4), min_size=5, max_size=15))
 def test_dry_kept_up_as_tokens_come_matches_its_definition(pieces):
     sampling, tokens = Sampling(dry_multiplier=0.8), array("i")
-    penalties = Penalties(sampling, 1, lambda token: b"abcdefg\n"[token : token + 1])
+    penalties = Penalties(sampling, 1, 8, lambda token: b"abcdefg\n"[token : token + 1])
     for piece in pieces:
         tokens.extend(piece)
-        penalties.apply(logits := np.zeros(8, np.float32), tokens)
-        assert logits.tolist() == pytest.approx(dry_by_definition(tokens, sampling), rel=1e-6)
+        assert edited([0] * 8, penalties.edits(tokens)) == pytest.approx(dry_by_definition(tokens, sampling), rel=1e-6)
 
 
 def test_a_dry_breaker_may_span_tokens():

@@ -19,10 +19,3 @@ def test_top_k_sorts_like_numpy_and_breaks_ties_by_id():
     values[1] = np.arange(1001)
     result = Kernel(lambda _: logits.top_k(1001, 20))(values, outputs=[((3, 20), np.int32)])
     assert np.array_equal(result, np.argsort(-values, kind="stable")[:, :20])
-
-
-def test_exp_is_accurate_and_zero_far_below():
-    values = np.concatenate([np.linspace(-87, 0, 40_001), [-87.5, -1e30, -np.inf]]).astype(np.float32)
-    result = Kernel(lambda _: logits.exp())(values, outputs=floats(len(values)))
-    np.testing.assert_allclose(result[:-3], np.exp(values[:-3].astype(np.float64)), rtol=3e-7)
-    assert result[-4:].tolist() == [1, 0, 0, 0]

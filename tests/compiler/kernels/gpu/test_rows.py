@@ -66,9 +66,3 @@ def test_a_summary_ranks_the_vocabulary_with_ties_by_id_and_sums_the_whole_row(r
     np.testing.assert_array_equal(summary[:, logits.HEADER :][:, :ranks], ids)
     np.testing.assert_array_equal(floats[:, logits.HEADER + TOP_K :][:, :ranks], np.take_along_axis(values, ids, 1))
     np.testing.assert_allclose(floats[:, 0] + floats[:, 2], np.log(np.exp(values.astype(float)).sum(axis=1)), rtol=1e-6)
-
-
-def test_a_summary_flags_any_logit_that_is_not_finite(run):
-    values = random(0, 4, VOCABULARY)
-    values[1, 0], values[2, 5000], values[3, -1] = np.nan, np.inf, -np.inf
-    assert summarize(run, values, 1, VOCABULARY)[:, 3].tolist() == [0, 1, 1, 1]

@@ -7,7 +7,6 @@ from precast.cli.benchmark.rounds import read_bandwidth
 from precast.compiler.formats import Packing
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.chat.tokenizer import Tokenizer
-from precast.runtime.device.gpu.logits import DeviceLogits
 from precast.runtime.device.library import NativeLibrary
 from precast.runtime.engine import self_test
 from precast.runtime.engine.loading import load
@@ -100,21 +99,6 @@ def test_the_same_bits_alone_batched_chunked_cached_and_drafted(gpu, rebuilt):
         assert list(map(bits, run_together(core_for(rebuilt(gpu), **settings), requests))) == alone, settings
 
 
-def test_sampling_from_the_top_k_picks_what_the_whole_row_would(gpu, rebuilt, monkeypatch):
-    requests = [request_for((5, 6), sampling=sampling, max_tokens=5, logprobs=None) for sampling in SAMPLINGS]
-    from_top_k = run_together(core_for(rebuilt(gpu)), requests)
-    row = DeviceLogits.row
-
-    def picking_from_all(logits, index, vocabulary, ranks):
-        found, values = row(logits, index, vocabulary, ranks), logits.read()[index, :vocabulary]
-        found.shortlist = lambda top_k: (None, values, int(values.argmax()))
-        return found
-
-    monkeypatch.setattr(DeviceLogits, "row", picking_from_all)
-    assert list(map(bits, run_together(core_for(rebuilt(gpu)), requests))) == list(map(bits, from_top_k))
-    assert len({tuple(event.token for event in events) for events in from_top_k}) >= 4
-
-
 def test_moved_text_is_reused_from_the_cache(gpu, rebuilt):
     core, moved = core_for(rebuilt(gpu), cache_reuse=16), tokens_from(1, 48)
     run_together(core, [request_for(tokens_from(2, 16) + moved, max_tokens=1)])
@@ -123,21 +107,22 @@ def test_moved_text_is_reused_from_the_cache(gpu, rebuilt):
     assert np.isfinite(events[0].logprob.value)
 
 
-@pytest.mark.parametrize("sampling", SAMPLINGS[:2])
-def test_a_decode_step_is_one_graph_that_allocates_nothing_and_returns_only_summaries(emulated_cuda, rebuilt, sampling):
+@pytest.mark.parametrize("sampling", [Sampling(), SAMPLINGS[-1]])
+def test_a_decode_step_is_one_graph_that_allocates_nothing_and_returns_only_tokens(emulated_cuda, rebuilt, sampling):
     core, counts = core_for(rebuilt(emulated_cuda)), emulator.install_cuda()
 
     def cost(requests, max_tokens):
         before = type(counts).from_buffer_copy(counts)
-        run_together(core, [request_for((seed,), sampling=sampling, max_tokens=max_tokens) for seed in range(requests)])
+        fields = {"sampling": sampling, "max_tokens": max_tokens, "logprobs": None}
+        run_together(core, [request_for((seed,), **fields) for seed in range(requests)])
         return {name: getattr(counts, name) - getattr(before, name) for name, _ in counts._fields_}
 
     assert cost(4, 1)["graphs"] == 1
     spent = cost(3, 5)
     assert (spent["graphs"], spent["graph_launches"], spent["allocations"]) == (0, 5, 0)
-    # Two launches for the head, and two to summarize its logits.
-    assert spent["launches"] == 5 * 4
-    assert spent["bytes_to_host"] == 5 * 3 * 4 * (2 * 64 + 4)
+    # Two launches for the head, and one to sample.
+    assert (spent["launches"], spent["copies_to_device"]) == (5 * 3, 5)
+    assert spent["bytes_to_host"] == 5 * 3 * 8
 
 
 def test_kernels_can_be_timed_and_bandwidth_measured(gpu, rebuilt):
