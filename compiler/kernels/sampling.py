@@ -86,7 +86,8 @@ class Team(ABC):
         return self.builder.let(tirx.Select(bits < 0, 0 - (bits & _MOST), bits))
 
     def value(self, key: Expr) -> Expr:
-        return self.builder.let(self.as_float(tirx.Select(key < 0, (0 - key) | _word(-(2**31)), key)))
+        # The sign bit is set in two steps, since C reads -2147483648 as a long.
+        return self.builder.let(self.as_float(tirx.Select(key < 0, 0 - smaller(key, 0) - _MOST - 1, key)))
 
 
 def _word(value: Expr) -> Expr:
@@ -319,10 +320,15 @@ def _score(candidates: _Candidates, top: Expr, inverse_temperature: Expr) -> Non
         candidates.set(_ODDS, place, team.as_bits(series * power))
 
 
+def _share_of_weight(candidates: _Candidates, header: _Header, share: Field) -> Expr:
+    """At least 1."""
+    part = header.part(share, candidates.total(candidates.weight))
+    return candidates.builder.let(part + _wide(part < 1))
+
+
 def _nucleus(candidates: _Candidates, header: _Header, share: Field) -> None:
     """Keep the highest keys that together take in a share of the weight. Ties stay together."""
-    target = larger(header.part(share, candidates.total(candidates.weight)), 1)
-    candidates.narrow(candidates.weight, candidates.builder.let(target))
+    candidates.narrow(candidates.weight, _share_of_weight(candidates, header, share))
 
 
 def _rank_by_typicality(candidates: _Candidates) -> None:
@@ -340,7 +346,7 @@ def _rank_by_typicality(candidates: _Candidates) -> None:
 
 def _exclude_top_choices(candidates: _Candidates, header: _Header) -> None:
     """Of the tokens that reach the threshold, keep only the first least likely."""
-    threshold = larger(header.part(Field.XTC_THRESHOLD, candidates.total(candidates.weight)), 1)
+    threshold = _share_of_weight(candidates, header, Field.XTC_THRESHOLD)
 
     def likely_odds(place: Expr) -> Expr:
         return tirx.Select(candidates.weight(place) >= threshold, candidates.get(_ODDS, place), _word(_MOST))
