@@ -62,7 +62,10 @@ class _Block(sampling.Team):
         before, whole = builder.register(earlier), builder.register(wide(0))
         with builder.loop(thread.warps) as warp:
             part = builder.let(_joined(parts[2 * warp], parts[2 * warp + 1]))
-            before.value, whole.value = before.value + tirx.Select(warp < thread.warp, part, wide(0)), whole.value + part
+            before.value, whole.value = (
+                before.value + tirx.Select(warp < thread.warp, part, wide(0)),
+                whole.value + part,
+            )
         builder.barrier()
         return before.value, whole.value
 
