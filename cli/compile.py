@@ -20,11 +20,6 @@ from precast.runtime.bundle.on_demand import require_compiler
     help="A folder, or a file if it ends in .precast.  [default for a bundle: itself]",
 )
 @compile_options
-@click.option(
-    "--target",
-    metavar="TARGET",
-    help="native, x86-64, aarch64, macos-arm64, metal, or cuda:sm_90 and the like.  [default: native]",
-)
 @click.option("--dump-ir", type=click.Path(path_type=Path), metavar="DIR", help="Write the result of each pass here.")
 def command(source: str, output: Path | None, **options: Any) -> None:
     """Compile a model into a bundle.

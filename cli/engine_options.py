@@ -74,7 +74,7 @@ def take_settings(flags: dict[str, Any]) -> EngineSettings:
     # Checked before a draft model is downloaded and compiled for nothing.
     EngineSettings(**chosen)
     if chosen["draft"] is not None:
-        chosen["draft"] = resolve_model(chosen["draft"])
+        chosen["draft"] = resolve_model(chosen["draft"], target=flags.get("target"))
     return EngineSettings(**chosen)
 
 

@@ -14,6 +14,7 @@ from precast.runtime.bundle import storage
 from precast.runtime.bundle.files import Contents
 from precast.runtime.bundle.manifest import KVType, Quantization
 from precast.runtime.bundle.on_demand import compile_into_cache, has_compiler
+from precast.runtime.device.gpu.presence import runs_as, spell_out
 from precast.runtime.errors import CompileError
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -70,6 +71,12 @@ _COMPILE_OPTIONS = (
         help="A PEFT adapter's folder or hub id, which requests choose by NAME. Repeatable.",
     ),
     click.option("--long-context", is_flag=True, help="For a model with LongRoPE: its long factors and whole context."),
+    click.option(
+        "--target",
+        metavar="TARGET",
+        help="native, cuda, metal, or for another machine x86-64, aarch64, macos-arm64, cuda:sm_90 and the like.  "
+        "[default: native, which is the CPU, or a bundle's own]",
+    ),
 )
 
 trust_option = click.option(
@@ -100,8 +107,10 @@ def resolve_model(
     lora: str | None = None,
     long_context: bool = False,
     adapters: dict[str, str] | None = None,
+    target: str | None = None,
 ) -> Path:
     """Return the path of a bundle, compiling a source into the user's cache first where that is needed."""
+    target = target and spell_out(target)
     if storage.is_bundle(model):
         bundle = Contents(model)
         bundle.require_weights(quant, revision, calibration, lora)
@@ -118,19 +127,20 @@ def resolve_model(
                 f"{model} is a bundle with a {held} cache. Leave out --kv-dtype, or rebuild it: "
                 f"precast compile {shlex.quote(model)} --kv-dtype {kv_dtype}"
             )
-        if not adapters:
+        target = None if target and runs_as(bundle.manifest.target, target) else target
+        if not (adapters or target):
             return bundle.path
 
     options: dict[str, Any] = {"quant": quant, "kv_dtype": kv_dtype, "revision": revision, "calibration": calibration}
     options |= {"lora": lora, "long_context": long_context}
-    if has_compiler() and not adapters:
+    if has_compiler() and not adapters and target in (None, "native"):
         from precast.compiler.cache import Recipe
 
         # The child would find it too, but starting one takes a good part of a warm start.
         if found := Recipe(model, **options).find():
             return found
     with ending_as_interrupt():
-        return compile_into_cache(model, adapters=adapters, **options)
+        return compile_into_cache(model, adapters=adapters, target=target, **options)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from precast.cli.conversation import Conversation, repl
 from precast.cli.engine_options import engine_options
 from precast.cli.options import model_options, resolve_model, trust_option
 from precast.runtime.bundle.files import Contents
+from precast.runtime.device.gpu.presence import idle_gpu_hint
 from precast.runtime.errors import RequestError
 from precast.runtime.model import Model
 from precast.runtime.options import Options
@@ -85,6 +86,10 @@ def command(
     with Model(path, trust_special_tokens=trust_special_tokens, **dataclasses.asdict(settings)) as loaded:
         if verbose or prompt is None:
             click.echo("\n".join(loaded.describe()), err=True)
+        # A script that runs one prompt after another would pay each time for starting the driver.
+        watched = verbose or prompt is None or sys.stderr.isatty()
+        if watched and not source["target"] and manifest.target.device == "cpu" and (hint := idle_gpu_hint()):
+            click.echo(hint, err=True)
         if not raw and not (loaded.can_chat or any(templates)):
             if system is not None:
                 raise RequestError(f"{model} has no chat template, so it takes no --system message.")

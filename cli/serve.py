@@ -18,6 +18,7 @@ from precast.cli.options import compile_options, trust_option
 from precast.cli.sampling_options import sampling_options
 from precast.cli.serve_models import (
     Listed,
+    chooses_a_device,
     entries_of,
     entry_of,
     from_argument,
@@ -27,6 +28,7 @@ from precast.cli.serve_models import (
     resolve,
 )
 from precast.cli.variables import PortOption, VariableCommand, read_table, read_toml
+from precast.runtime.device.gpu.presence import idle_gpu_hint
 from precast.runtime.errors import PrecastError, SettingsError
 from precast.runtime.host.resources import return_freed_memory
 from precast.server.app import create_app
@@ -231,6 +233,8 @@ def command(
         stack.callback(registry.close)
         return_freed_memory()
         _describe(registry)
+        if not any(chooses_a_device(each, flags) for each in listed) and (hint := idle_gpu_hint()):
+            _say(hint)
         queue = RequestQueue(max_queue)
         app = create_app(registry, queue, access)
         if not loopback and api_key is None:

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -110,6 +111,14 @@ def resolve(listed: Listed, shared_flags: Mapping[str, Any], alone: bool) -> Mod
     if flags["chat_template"] and not manifest.components.decoder:
         raise click.UsageError(f"--chat-template has no use for {manifest.name}, which is an encoder.")
     return replace(_split(flags)[0], path=path)
+
+
+def chooses_a_device(listed: Listed, shared_flags: Mapping[str, Any]) -> bool:
+    """Tell whether a model was given a target, or is a bundle for a GPU."""
+    with suppress(BundleError):
+        if storage.is_bundle(listed.source) and Contents(listed.source).manifest.target.device != "cpu":
+            return True
+    return bool({**shared_flags, **listed.own_flags}["target"])
 
 
 def rebuilt(spec: ModelSpec) -> ModelSpec:

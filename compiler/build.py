@@ -147,7 +147,10 @@ class Build:
         )
         self._adapters: list[bytes | memoryview] = []
         self._shared_weights: Path | None = None
-        """A file to link to, so that a set of adapters costs the disk no second copy of the weights."""
+        """A file to link to, so that a set of adapters or a GPU's code costs the disk no second copy of the weights."""
+        weights = source.contents and source.contents.path / WEIGHTS
+        if (adapters or self._target.device != "cpu") and weights and weights.is_file():
+            self._shared_weights = weights if weights.stat().st_dev == folder.parent.stat().st_dev else None
         if adapters or (source.contents and source.contents.manifest.adapters):
             self._add_adapters(adapters)
 
@@ -168,8 +171,6 @@ class Build:
         assert components.decoder
         decoder = replace(components.decoder, adapters=pool.adapters)
         self._manifest = replace(self._manifest, components=replace(components, decoder=decoder))
-        if adapters and source.contents and (weights := source.contents.path / WEIGHTS).is_file():
-            self._shared_weights = weights if weights.stat().st_dev == self._folder.parent.stat().st_dev else None
 
     def require_space(self, output: Path, copies: int) -> None:
         weights = sum(tensor.size for tensor in self._manifest.tensors)
@@ -206,20 +207,9 @@ class Build:
 
     def _aim_at(self, target: str) -> None:
         """Find the tools for a target, and for this machine too if it cannot run the result."""
-        # These take seconds to import, which a mistyped name should not wait for.
-        from precast.compiler.codegen.link import find_linker
-        from precast.compiler.codegen.nvcc import find_nvcc
-        from precast.compiler.targets import resolve_target
-
-        spec = resolve_target(target)
-        find_linker(spec)
-        if spec.device == "cuda":
-            find_nvcc(spec.gpu_architectures)
-        self._target = self._host = _describe(spec)
+        self._target = self._host = _describe(require_tools(target))
         if not _runnable(self._target):
-            native = resolve_target("native")
-            find_linker(native)
-            self._host = _describe(native)
+            self._host = _describe(require_tools("native"))
 
     def _job(self, target: Target, library: Library, dump_ir: Path | None) -> LibraryJob:
         if dump_ir:
@@ -267,6 +257,20 @@ class Build:
         files = {path.name: write_file(path, [path.read_bytes()]) for path in libraries} | data
         manifest = replace(self._manifest, target=target, files=files, probe=probe)
         write_file(self._folder / MANIFEST, [encode(manifest)])
+
+
+def require_tools(target: str) -> "TargetSpec":
+    """Return a target, or refuse it if this machine lacks what builds for it."""
+    # These take seconds to import, which a mistyped name should not wait for.
+    from precast.compiler.codegen.link import find_linker
+    from precast.compiler.codegen.nvcc import require_nvcc
+    from precast.compiler.targets import resolve_target
+
+    spec = resolve_target(target)
+    find_linker(spec)
+    if spec.device == "cuda":
+        require_nvcc(spec.gpu_architectures)
+    return spec
 
 
 def _describe(target: "TargetSpec") -> Target:

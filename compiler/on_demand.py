@@ -17,18 +17,19 @@ from precast.runtime.bundle import storage
 from precast.runtime.bundle.files import Contents
 from precast.runtime.errors import PrecastError
 
+_AROUND_THE_WEIGHTS = ("adapters", "target")
+"""The weights are an entry of their own, which each choice of these is built around."""
 
-def bundle_for(source: str, progress: bool, adapters: dict[str, str] | None = None, **options: Any) -> Path:
-    if adapters:
-        if not storage.is_bundle(source):
-            # The weights are an entry of their own, which every set of adapters is built around.
-            _check_before_compiling(source, adapters, progress, options)
-            source = os.fspath(bundle_for(source, progress, **options))
-        options = {"adapters": adapters}
+
+def bundle_for(source: str, progress: bool, **options: Any) -> Path:
+    around = {name: value for name in _AROUND_THE_WEIGHTS if (value := options.pop(name, None)) not in (None, {})}
+    if not storage.is_bundle(source) and around not in ({}, {"target": "native"}):
+        _check_before_compiling(source, around, progress, options)
+        source = os.fspath(bundle_for(source, progress, **options))
     if storage.is_bundle(source):
         # The copy stays on this machine, so one CPU variant is enough.
         target = Contents(source).manifest.target
-        options["target"] = "native" if target.device == "cpu" else target.name
+        options = {"target": "native" if target.device == "cpu" else target.name} | around
     return cached_bundle(
         source,
         lambda output: precast.compiler.compile(source, output, progress=progress, **options),
@@ -37,12 +38,14 @@ def bundle_for(source: str, progress: bool, adapters: dict[str, str] | None = No
     )
 
 
-def _check_before_compiling(source: str, adapters: dict[str, str], progress: bool, options: dict[str, Any]) -> None:
-    """Refuse a mistyped adapter before the model is downloaded."""
+def _check_before_compiling(source: str, around: dict[str, Any], progress: bool, options: dict[str, Any]) -> None:
+    """Refuse a mistyped adapter, or a target that cannot be built, before the model is downloaded."""
     if not Recipe(source, **options).find():
+        from precast.compiler.build import require_tools
         from precast.compiler.checkpoints.lora import open_adapters
 
-        open_adapters(adapters, Progress(progress))
+        open_adapters(around.get("adapters", {}), Progress(progress))
+        require_tools(around.get("target", "native"))
 
 
 def _interrupt(*_: object) -> None:

@@ -11,6 +11,7 @@ from precast.compiler.kernels.cpu import instructions
 from precast.compiler.kernels.cpu.backend import cpu_backend
 from precast.compiler.kernels.cpu.instructions import InstructionSet
 from precast.compiler.kernels.gpu.backend import GPU_BACKEND
+from precast.runtime.device.gpu.presence import spell_out
 from precast.runtime.errors import CompileError
 from precast.runtime.host import processor
 
@@ -48,6 +49,11 @@ class TargetSpec:
 
     def backend(self, variant: Variant) -> Backend:
         return cpu_backend(variant.instructions) if self.device == "cpu" else GPU_BACKEND
+
+    def for_cpu_part(self) -> "TargetSpec":
+        """Give a GPU's target this processor's best kernels, since a split is chosen for the machine at hand."""
+        best = resolve_target("native").variants[0] if self.is_host else self.variants[0]
+        return replace(self, variants=(replace(best, name=self.device),))
 
     def llvm(self, variant: Variant) -> Any:
         options = {"kind": "llvm", "mtriple": self.llvm_triple, "mcpu": variant.cpu, "mattr": list(variant.attributes)}
@@ -114,11 +120,11 @@ def resolve_target(name: str) -> TargetSpec:
     if name == "metal":
         return _on_gpu(TARGETS["macos-arm64"], name, "metal")
     if name.startswith("cuda"):
-        return _cuda(name)
+        return _cuda(spell_out(name))
     if name == WINDOWS.name:
         raise CompileError("A bundle needs WSL on Windows, and the target x86-64. `precast export` builds for Windows.")
     if name != "native":
-        choices = ", ".join(["native", *TARGETS, "cuda:sm_90", "metal"])
+        choices = ", ".join(["native", *TARGETS, "cuda", "cuda:sm_90", "metal"])
         raise CompileError(f"There is no target named {name!r}. Choose one of {choices}.")
     for target in TARGETS.values():
         for variant in target.variants:

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 from precast.compiler.targets import TargetSpec
@@ -29,12 +30,21 @@ def find_linker(target: TargetSpec) -> list[str]:
             return zig
         if target.device == "cpu" or not target.is_host:
             raise CompileError(f"Linking for the target {target.name} needs zig: {_INSTALL_CROSS}.")
-    for candidate in (shlex.split(os.environ.get("CC", "")), ["cc"], ["gcc"], ["clang"]):
-        if candidate and shutil.which(candidate[0]):
-            return candidate
+    if (chosen := shlex.split(os.environ.get("CC", ""))) and shutil.which(chosen[0]):
+        return chosen
+    for name in ("cc", "gcc", "clang"):
+        if (path := shutil.which(name)) and _compiles(path):
+            return [name]
     if has_zig:
         return zig
     raise CompileError(f"There is no C compiler to link with. Install gcc or clang, or {_INSTALL_CROSS}.")
+
+
+@cache
+def _compiles(compiler: str) -> bool:
+    """A Mac with no developer tools has a `cc` that only offers to install them, and a gcc may lack libc's headers."""
+    command = [compiler, "-fsyntax-only", "-x", "c", "-"]
+    return not subprocess.run(command, input=b"#include <pthread.h>\n", capture_output=True, check=False).returncode
 
 
 def link(target: TargetSpec, objects: Sequence[str], output: str) -> None:

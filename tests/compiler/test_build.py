@@ -11,6 +11,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from precast.compiler import compile
+from precast.compiler.codegen.link import find_linker
+from precast.compiler.targets import resolve_target
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.errors import BundleError, CompileError, PrecastError
 from support.bundles import edit_manifest, flip_byte, score
@@ -155,6 +157,14 @@ def test_no_linker_says_what_to_install(source, output):
     message = refusal(sys.executable, "-c", script, "compile", source, "-o", output, env={"PATH": "", "CC": ""})
     assert "cross" in message
     assert list(output.parent.iterdir()) == []
+
+
+def test_a_cc_that_only_offers_to_install_itself_is_passed_over(tmp_path, monkeypatch):
+    (tmp_path / "cc").write_text("#!/bin/sh\necho 'xcode-select: note: No developer tools were found' >&2; exit 1\n")
+    (tmp_path / "cc").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    assert "ziglang" in find_linker(resolve_target("native"))
 
 
 def test_importing_the_compiler_leaves_tvm_for_later():

@@ -14,29 +14,36 @@ import numpy as np
 from precast.runtime.errors import BundleError, SettingsError
 
 DRIVER, RUNTIME = "libcuda.so.1", "libcudart.so.13"
+OLDEST_ARCHITECTURE = 80
 _OLDEST_DRIVER = 13_000
-_MAJOR_VERSION, _MINOR_VERSION = 75, 76
+_INTEGRATED, _MAJOR_VERSION, _MINOR_VERSION = 18, 75, 76
 _NO_DEVICE = 100
 _CAPTURE_ON_THIS_THREAD = 1
 _WITHOUT_TIMING = 2
 _OTHERWISE = "or rebuild the bundle for the CPU with `precast compile BUNDLE --target native`"
 
 
+class NoDriverError(BundleError):
+    def __init__(self, problem: str, remedy: str) -> None:
+        super().__init__(f"This bundle runs on CUDA, and {problem}. {remedy}, {_OTHERWISE}.")
+        self.problem = problem
+
+
 @cache
 def _driver() -> ctypes.CDLL:
-    install = f"Install NVIDIA's driver 580 or later (in a container, pass --gpus all), {_OTHERWISE}."
+    install = "Install NVIDIA's driver 580 or later (in a container, pass --gpus all)"
     try:
         driver = ctypes.CDLL(DRIVER)
     except OSError:
-        raise BundleError(f"This bundle runs on CUDA, and NVIDIA's driver ({DRIVER}) is missing. {install}") from None
+        raise NoDriverError(f"NVIDIA's driver ({DRIVER}) is missing", install) from None
     version = ctypes.c_int()
     driver.cuDriverGetVersion(ctypes.byref(version))
     if version.value < _OLDEST_DRIVER:
         found = f"{version.value // 1000}.{version.value % 1000 // 10}"
-        raise BundleError(f"This bundle needs CUDA 13, and NVIDIA's driver here runs only CUDA {found}. {install}")
+        raise NoDriverError(f"NVIDIA's driver, which must run CUDA 13, runs only CUDA {found}", install)
     if status := driver.cuInit(0):
         problem = "sees no GPU" if status == _NO_DEVICE else f"cannot start (CUDA error {status})"
-        raise BundleError(f"NVIDIA's driver {problem}. Check nvidia-smi and CUDA_VISIBLE_DEVICES, {_OTHERWISE}.")
+        raise NoDriverError(f"NVIDIA's driver {problem}", "Check nvidia-smi and CUDA_VISIBLE_DEVICES")
     return driver
 
 
@@ -61,34 +68,60 @@ def load_runtime() -> ctypes.CDLL:
     )
 
 
-def identify(index: int) -> tuple[str, int]:
-    """Return a GPU's name and its architecture, such as 90 for sm_90."""
-    driver = _driver()
-    count, device, major, minor = (ctypes.c_int() for _ in range(4))
-    driver.cuDeviceGetCount(ctypes.byref(count))
-    if index >= count.value:
+def _count() -> int:
+    count = ctypes.c_int()
+    _driver().cuDeviceGetCount(ctypes.byref(count))
+    return count.value
+
+
+def _handle(index: int) -> ctypes.c_int:
+    if index >= (count := _count()):
         raise SettingsError(
-            f"--device is {index}, but this machine shows {count.value} GPU{'s' * (count.value != 1)}, "
+            f"--device is {index}, but this machine shows {count} GPU{'s' * (count != 1)}, "
             "numbered from 0. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
         )
+    device = ctypes.c_int()
+    _driver().cuDeviceGet(ctypes.byref(device), index)
+    return device
+
+
+def _attribute(index: int, attribute: int) -> int:
+    value = ctypes.c_int()
+    _driver().cuDeviceGetAttribute(ctypes.byref(value), attribute, _handle(index))
+    return value.value
+
+
+def identify(index: int) -> tuple[str, int]:
+    """Return a GPU's name and its architecture, such as 90 for sm_90."""
     text = ctypes.create_string_buffer(256)
-    driver.cuDeviceGet(ctypes.byref(device), index)
-    driver.cuDeviceGetName(text, len(text), device)
-    driver.cuDeviceGetAttribute(ctypes.byref(major), _MAJOR_VERSION, device)
-    driver.cuDeviceGetAttribute(ctypes.byref(minor), _MINOR_VERSION, device)
-    return text.value.decode(errors="replace"), 10 * major.value + minor.value
+    _driver().cuDeviceGetName(text, len(text), _handle(index))
+    architecture = 10 * _attribute(index, _MAJOR_VERSION) + _attribute(index, _MINOR_VERSION)
+    return text.value.decode(errors="replace"), architecture
+
+
+def list_gpus() -> list[tuple[str, int]]:
+    return [identify(index) for index in range(_count())]
+
+
+def is_integrated(index: int) -> bool:
+    """Tell whether a GPU's memory is the machine's own, as on a Jetson or a DGX Spark."""
+    return bool(_attribute(index, _INTEGRATED))
+
+
+def runs(architectures: Sequence[int], own: int) -> bool:
+    """Machine code runs on its own architecture, and on the later minor versions of that one's major version."""
+    return any(built // 10 == own // 10 and built <= own for built in architectures)
 
 
 def check_device(index: int, architectures: Sequence[int]) -> str:
     """Return the name of a GPU, if it can run machine code for one of some architectures."""
     name, own = identify(index)
-    if own < 80:
+    if own < OLDEST_ARCHITECTURE:
         raise BundleError(
-            f"GPU {index} ({name}) is sm_{own}, and precast needs sm_80 or later. "
+            f"GPU {index} ({name}) is sm_{own}, and precast needs sm_{OLDEST_ARCHITECTURE} or later. "
             f"Choose another with --device, {_OTHERWISE}."
         )
-    # Machine code also runs on the later minor versions of its own major version.
-    if not any(built // 10 == own // 10 and built <= own for built in architectures):
+    if not runs(architectures, own):
         raise BundleError(
             f"GPU {index} ({name}) is sm_{own}, and this bundle holds code for "
             f"{', '.join(f'sm_{built}' for built in architectures)}. Rebuild it wherever the compiler is installed, "

@@ -4,6 +4,7 @@ import ctypes
 import math
 import platform
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, cached_property
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 
 from precast.runtime.bundle.manifest import Target
 from precast.runtime.device.gpu import cuda
+from precast.runtime.device.gpu.presence import OLDEST_MACOS, macos_release
 from precast.runtime.device.library import as_tensor
 from precast.runtime.errors import BundleError, SettingsError
 from precast.runtime.host.resources import available_memory, format_bytes
@@ -49,17 +51,28 @@ def _load_support(kind: str) -> None:
 
 
 def _check_macos() -> None:
-    """Before 15, Metal source cannot turn off the fast math that TVM's runtime asks for."""
-    release = platform.mac_ver()[0]
-    if release and int(release.partition(".")[0]) < 15:
+    if (macos_release() or OLDEST_MACOS) < OLDEST_MACOS:
+        release = platform.mac_ver()[0]
         raise BundleError(
             f"A Metal bundle needs macOS 15 or later, and this is macOS {release}. Upgrade it, or rebuild the bundle "
             "for the CPU with `precast compile BUNDLE --target macos-arm64`."
         )
 
 
+def _release(handle: Any, allocations: list[Any]) -> None:
+    """After a fatal error CUDA frees nothing, and TVM's attempt to would end the process. So they are kept for good."""
+    try:
+        if allocations:
+            _runtime("Device_StreamSync")(handle, 0)
+    except RuntimeError:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(allocations))
+
+
 class Device:
-    """Raises a `PrecastError` that names the remedy, unless the device can run the target's code."""
+    """Raises a `PrecastError` that names the remedy, unless the device can run the target's code.
+
+    What it allocates lasts at least as long as it does.
+    """
 
     def __init__(self, target: Target, index: int) -> None:
         self.kind, self.index = target.device, index
@@ -73,6 +86,10 @@ class Device:
         self.handle = tvm_ffi.device(self.kind, index)
         if not self._attribute(_EXISTS):
             raise SettingsError(f"There is no {self.kind} device {index}. Leave out --device, or choose another.")
+        self.shares_memory = self.kind == "metal" or cuda.is_integrated(index)
+        """Whether its memory is the machine's own."""
+        self._allocations: list[Any] = []
+        weakref.finalize(self, _release, self.handle, self._allocations)
         self.spare_pinned: dict[int, list[cuda.Pinned]] = defaultdict(list)
         """By size."""
 
@@ -83,8 +100,11 @@ class Device:
 
     def free_memory(self) -> int:
         if self.kind == "metal":
-            # The GPU shares the machine's memory, up to a limit that macOS recommends.
+            # Up to a limit that macOS recommends.
             return min(self._attribute(_TOTAL_MEMORY), available_memory())
+        if self.shares_memory:
+            # CUDA's own figure leaves out the page cache, which the system would give up.
+            return available_memory()
         try:
             self._select()
             return self._attribute(_FREE_MEMORY)
@@ -106,6 +126,7 @@ class Device:
         except RuntimeError as error:
             size = format_bytes(math.prod(shape) * np.dtype(dtype).itemsize)
             raise self.refuse(f"has no room for another {size}", error) from None
+        self._allocations.append(tensor)
         return DeviceArray(self, tensor)
 
     def upload(self, values: NDArray[Any]) -> "DeviceArray":

@@ -93,7 +93,7 @@ def test_native_is_the_cpu():
 @pytest.mark.parametrize(
     ("target", "message"),
     [
-        ("cuda", "must name GPU architectures, as in cuda:sm_90"),
+        ("cuda:", "must name GPU architectures, as in cuda:sm_90"),
         ("cuda:sm_90,", "must name GPU architectures"),
         ("cuda:sm_75,sm_90", "sm_80 or later, not sm_75"),
         ("cuda:sm_99", "cannot build for sm_99. Choose from sm_80, sm_86"),
@@ -111,6 +111,30 @@ def test_a_missing_nvcc_says_how_to_get_it(tiny_checkpoint, tmp_path, monkeypatc
     with pytest.raises(CompileError, match=r'needs nvcc, which was not found. Install the extra "cuda"'):
         compile(tiny_checkpoint(), tmp_path / "bundle", target="cuda:sm_90")
     assert not (tmp_path / "bundle").exists()
+
+
+def test_nvcc_compiles_beside_a_glibc_that_declares_rsqrt(tmp_path, monkeypatch):
+    """As 2.43 does, for programs that ask for C23's or GNU's functions. It also builds for an RTX 50."""
+    require_nvcc()
+    declaration = '#ifdef __USE_GNU\nextern "C" double rsqrt(double) noexcept(true);\n#endif\n'
+    (tmp_path / "math.h").write_text(f"#include_next <math.h>\n{declaration}")
+    (tmp_path / "cmath").write_text(f"#include_next <cmath>\n{declaration}")
+    monkeypatch.setenv("CPATH", str(tmp_path))
+    source = "#include <cuda_fp16.h>\n__global__ void nothing() {}"
+    assert nvcc.compile_fatbin(source, [120]).startswith(nvcc.FATBIN_MAGIC)
+    monkeypatch.setattr(nvcc, "_WITHOUT_GNU", ())
+    with pytest.raises(CompileError, match=r"exception specification.*rsqrt") as refusal:
+        nvcc.compile_fatbin(source, [120])
+    assert "g++" not in str(refusal.value)
+
+
+def test_an_nvcc_that_cannot_compile_is_refused_before_any_weight_is_read(tiny_checkpoint, tmp_path, monkeypatch):
+    require_nvcc()
+    nvcc._try.cache_clear()
+    monkeypatch.setenv("NVCC_CCBIN", str(tmp_path / "g++"))
+    monkeypatch.setattr("precast.compiler.sources.CheckpointSource.plan", None)
+    with pytest.raises(CompileError, match=r"It needs g\+\+"):
+        compile(tiny_checkpoint(), tmp_path / "bundle", target="cuda:sm_90")
 
 
 def test_a_library_that_holds_only_source_fails_the_build(tmp_path, monkeypatch):
