@@ -15,11 +15,8 @@ from precast.runtime.device.gpu.presence import idle_gpu_hint
 from precast.runtime.errors import RequestError
 from precast.runtime.model import Model
 from precast.runtime.options import Options
-from precast.runtime.request import Sampling
+from precast.runtime.request import FALLBACK_TEMPERATURE, Sampling
 from precast.runtime.settings import EngineSettings
-
-_FALLBACK_TEMPERATURE = 0.6
-"""For a model whose authors chose no sampling settings. At 1, with no filter, a small model soon rambles."""
 
 
 @click.command("run")
@@ -82,7 +79,7 @@ def command(
     _ = manifest.decoder
     templates = [manifest.adapter(name).chat_template for name in adapters]
     if not manifest.text.sampling_defaults:
-        options.setdefault("temperature", _FALLBACK_TEMPERATURE)
+        options.setdefault("temperature", FALLBACK_TEMPERATURE)
     with Model(path, trust_special_tokens=trust_special_tokens, **dataclasses.asdict(settings)) as loaded:
         if verbose or prompt is None:
             click.echo("\n".join(loaded.describe()), err=True)

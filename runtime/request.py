@@ -10,6 +10,9 @@ from typing import Any, Literal, Self
 
 from precast.runtime.errors import RequestError
 
+FALLBACK_TEMPERATURE = 0.6
+"""In `precast run` and an export, if a model's authors chose no sampling. At 1, a small model soon rambles."""
+
 _LARGEST_COUNT = 2**31 - 1
 _MOST_BREAKERS = 64
 _LONGEST_BREAKER = 64
