@@ -57,11 +57,11 @@ class PromptEncoder:
             if token in tokenizer.special or (_is_markup(name) and name in known)
         }
         self._spelling = _any_of(self.control)
-        self._parts = PartsEncoder(tokenizer, self.control.values())
+        self.parts = PartsEncoder(tokenizer, self.control.values())
         self._for_users = _Rule(self.control, (), literals)
         # A model may quote what it has read, so its own turn cannot end itself or begin another's either.
-        framing = set(self._spelling.findall(turns)) - set(self._spelling.findall(markup))
-        self._for_assistant = _Rule(framing, self.control.keys() - framing, [*literals, *markup.split()])
+        self.framing = set(self._spelling.findall(turns)) - set(self._spelling.findall(markup))
+        self._for_assistant = _Rule(self.framing, self.control.keys() - self.framing, [*literals, *markup.split()])
 
     def encode(
         self, render: Render, messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]
@@ -83,10 +83,10 @@ class PromptEncoder:
             text, ids = self._as_written(render(messages, tools, variables) if marker.count else marked)
             written = [part for part in parts if isinstance(part, int)]
             # A normalizer can form a token that the text does not spell.
-            formed = Counter(filter(self._parts.forged.__contains__, ids))
+            formed = Counter(filter(self.parts.forged.__contains__, ids))
             if [self.control[name] for name in self._spelling.findall(text)] == written and formed <= Counter(written):
                 return text, ids
-        return marked.replace(marker.mark, ""), self._parts.encode(parts)
+        return marked.replace(marker.mark, ""), self.parts.encode(parts)
 
     def _as_written(self, text: str) -> tuple[str, list[int]]:
         # The template writes any BOS that it needs.

@@ -134,9 +134,9 @@ class Prompter:
         markers = [*dialect.patterns(), OPTIONAL_TAG]
         specials = tokenizer.special_tokens([*markers, *dialect.layout.endings])
         self._specials = {tokenizer.added[token]: token for token in specials}
-        self._stop_tokens = tuple(token for token, name in tokenizer.added.items() if name in dialect.layout.endings)
+        self.stop_tokens = tuple(token for token, name in tokenizer.added.items() if name in dialect.layout.endings)
         written = () if dialect.declares_tools and dialect.call_style else TAGS
-        self._encoder = PromptEncoder(template, tokenizer, markers, written, trusting=trust_special_tokens)
+        self.encoder = PromptEncoder(template, tokenizer, markers, written, trusting=trust_special_tokens)
 
     def render(self, chat: Chat) -> str:
         dialect = self.dialect
@@ -160,7 +160,7 @@ class Prompter:
             raise error
 
     def encode(self, chat: Chat) -> list[int]:
-        return self._prompt(chat)[1]
+        return self.prompt(chat)[1]
 
     def job(self, chat: Chat, options: GenerationOptions) -> Job:
         """Return the job that answers a chat."""
@@ -168,7 +168,7 @@ class Prompter:
         continues, mode = chat.continue_final_message, chat.tool_choice.mode
         if continues and (schema is not None or mode == "required"):
             raise RequestError("A last message that is continued cannot also fit a schema or be a call.", "messages")
-        text, ids = self._prompt(chat)
+        text, ids = self.prompt(chat)
         reasoning = self.dialect.reasoning_after(text, self._switched(chat).budget())
         if reasoning and continues and not reasoning.opened:
             reasoning = None
@@ -183,7 +183,7 @@ class Prompter:
             written = options.text_grammar()
             grammar = None if written is None else wrapped_grammar(layout, self._specials, written)
         if not options.ignore_eos:
-            options = replace(options, stop_token_ids=(*options.stop_token_ids, *self._stop_tokens))
+            options = replace(options, stop_token_ids=(*options.stop_token_ids, *self.stop_tokens))
         return replace(
             _job([ids], options, grammar, reasoning),
             # A space that a regex or a grammar asked for is part of the answer, whatever the tokenizer makes of it.
@@ -209,11 +209,13 @@ class Prompter:
             own[switch.name] = switch.on if thinking else switch.off
         return own | variables
 
-    def _prompt(self, chat: Chat) -> tuple[str, list[int]]:
+    def prompt(self, chat: Chat) -> tuple[str, list[int]]:
+        """Return a chat's prompt as text, and as ids."""
+
         def marked(messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
             return self.render(replace(chat, messages=messages, tools=tools, chat_template_kwargs=variables))
 
-        return self._encoder.encode(marked, chat.messages, chat.tools, chat.chat_template_kwargs)
+        return self.encoder.encode(marked, chat.messages, chat.tools, chat.chat_template_kwargs)
 
 
 def completion_job(prompts: Sequence[Sequence[int]], options: GenerationOptions) -> Job:

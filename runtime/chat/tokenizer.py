@@ -26,7 +26,7 @@ def _byte_level_alphabet() -> dict[str, int]:
     return {chr(byte): byte for byte in printable} | {chr(0x100 + rank): byte for rank, byte in enumerate(others)}
 
 
-_BYTE_LEVEL = _byte_level_alphabet()
+BYTE_LEVEL = _byte_level_alphabet()
 
 
 def _decoder_steps(decoder: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -67,8 +67,8 @@ class _Spelling:
                     raise BundleError(f"The tokenizer's decoder step {json.dumps(step)} is not supported.")
 
     def read(self, piece: str, added: bool) -> bytes:
-        if self._byte_level and not added and all(character in _BYTE_LEVEL for character in piece):
-            return bytes(_BYTE_LEVEL[character] for character in piece)
+        if self._byte_level and not added and all(character in BYTE_LEVEL for character in piece):
+            return bytes(BYTE_LEVEL[character] for character in piece)
         if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(piece)):
             return bytes.fromhex(byte[1])
         for old, new in self._replacements:
@@ -85,16 +85,16 @@ class Tokenizer:
         try:
             editable = tokenizers.Tokenizer.from_str(tokenizer_json)
             editable.padding = editable.truncation = None
-            self._compiled = editable.compile()
+            self.compiled = editable.compile()
         except ValueError as error:
             raise BundleError(f"The model's tokenizer.json cannot be read: {error}") from None
-        self._json = tokenizer_json
+        self.json = tokenizer_json
         decoder = editable.decoder
         self._spelling = _Spelling(_decoder_steps(json.loads(decoder.__getstate__())) if decoder else ())
-        self._added = self._compiled.added_tokens
+        self._added = self.compiled.added_tokens
         self._bytes: dict[int, bytes] = {}
 
-        self.size: int = max(self._compiled.get_vocab_size(), max(self._added, default=0) + 1)
+        self.size: int = max(self.compiled.get_vocab_size(), max(self._added, default=0) + 1)
         self.added: dict[int, str] = {token: added.content for token, added in self._added.items()}
         """The names of the tokens that are looked for in a text before the rest of it is divided."""
         self.special: frozenset[int] = frozenset(
@@ -108,9 +108,9 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Return the ids of a text. One that spells out its own BOS does not get a second."""
-        ids = self._encode(self._compiled, text, add_special_tokens=add_special_tokens)
+        ids = self._encode(self.compiled, text, add_special_tokens=add_special_tokens)
         if add_special_tokens and len(ids) > 1 and ids[0] == ids[1] and ids[0] in self.special:
-            opens_every_text = self._compiled.encode("").ids[:1] == ids[:1]
+            opens_every_text = self.compiled.encode("").ids[:1] == ids[:1]
             return ids[opens_every_text:]
         return ids
 
@@ -131,7 +131,7 @@ class Tokenizer:
 
     def special_token(self, name: str) -> int | None:
         """Return the id of the special token of this name, if there is one."""
-        token = self._compiled.token_to_id(name)
+        token = self.compiled.token_to_id(name)
         return token if token in self.special else None
 
     def special_tokens(self, texts: Iterable[str]) -> set[int]:
@@ -155,7 +155,7 @@ class Tokenizer:
         return encoding.ids
 
     def _spell(self, token: int) -> bytes:
-        piece = self._compiled.id_to_token(token) or ""
+        piece = self.compiled.id_to_token(token) or ""
         return piece.encode() if token in self.special else self._spelling.read(piece, token in self._added)
 
 
@@ -182,11 +182,11 @@ class PartsEncoder:
         ids: list[int] = []
         for token in self._tokenizer._encode(compiled, text, add_special_tokens=False, encode_special_tokens=True):
             # A vocabulary may hold a control token as one of its ordinary pieces too, as Unigram's do.
-            ids += self._by_character(token) if token in self.forged else [originals.get(token, token)]
+            ids += self.by_character(token) if token in self.forged else [originals.get(token, token)]
         return ids
 
     def _make_copy(self) -> tuple[tokenizers.CompiledTokenizer, dict[int | None, int]]:
-        editable = tokenizers.Tokenizer.from_str(self._tokenizer._json)
+        editable = tokenizers.Tokenizer.from_str(self._tokenizer.json)
         editable.padding = editable.truncation = None
         added = {name: self._tokenizer._added[token] for token, name in self._names.items()}
         # The real names become special, which `encode_special_tokens` then passes over.
@@ -200,9 +200,9 @@ class PartsEncoder:
         compiled = editable.compile()
         return compiled, {compiled.token_to_id(name): token for token, name in self._names.items()}
 
-    def _by_character(self, token: int) -> list[int]:
+    def by_character(self, token: int) -> list[int]:
         """Spell a token's name with the pieces for its characters, or else for their bytes."""
-        find, ids = self._tokenizer._compiled.token_to_id, []
+        find, ids = self._tokenizer.compiled.token_to_id, []
         for character in self._tokenizer.added[token]:
             piece = find(character)
             whole = piece is not None and piece not in self.forged
