@@ -60,6 +60,7 @@ async function* chunksOf(response) {
 function requestBody(messages) {
   const system = settingsForm.elements.system.value.trim();
   const body = { stream: true, messages: system ? [{ role: "system", content: system }, ...messages] : messages };
+  body.model = byId("model").textContent;
   for (const field of byId("sampling").elements) {
     if (field.value !== "") body[field.name] = field.valueAsNumber;
   }
@@ -141,8 +142,9 @@ async function ask(content) {
 async function showModel() {
   try {
     const { data } = await (await call("v1/models")).json();
-    byId("model").textContent = data[0].id;
-    document.title = `${data[0].id} · precast`;
+    const { id } = data.find((model) => model.abilities.includes("chat")) ?? data[0];
+    byId("model").textContent = id;
+    document.title = `${id} · precast`;
     showError("");
   } catch (error) {
     showError(error.message);
