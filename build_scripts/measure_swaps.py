@@ -1,6 +1,7 @@
 """Swap three models through memory for two. Or time one: from unloaded to a first token, and beside a busy twin."""
 
 import argparse
+import os
 import statistics
 import sys
 import tempfile
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from precast.cli.options import resolve_model
+from precast.runtime.bundle.manifest import WEIGHTS
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from support import swapping
@@ -32,15 +34,23 @@ def swaps(folder: Path, bundles: list[Path], count: int) -> None:
             )
 
 
+def drop_from_memory(bundle: Path) -> None:
+    with (bundle / WEIGHTS if bundle.is_dir() else bundle).open("rb") as file:
+        os.fsync(file)
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def first_answer(folder: Path, bundle: Path) -> None:
     with serve_process(folder, f"a={bundle}", f"b={bundle}", "--keep-alive=0.3") as server:
-        for turn in range(1, ROUNDS + 1):
+        for turn, source in enumerate(["the disk"] + ["the file cache"] * ROUNDS, start=1):
+            if source == "the disk":
+                drop_from_memory(bundle)
             started = time.perf_counter()
             server.post("/v1/chat/completions", model="a", messages=HELLO, max_tokens=1)
             seconds, loaded = time.perf_counter() - started, server.metric("process_resident_memory_bytes")
             wait_until(lambda turn=turn: server.log.read_text().count("Unloaded") == turn)
             unloaded = server.metric("process_resident_memory_bytes")
-            print(f"First token in {seconds:.2f} s. {loaded / 1e6:.0f} MB loaded, and {unloaded / 1e6:.0f} MB after")
+            print(f"First token in {seconds:.2f} s from {source}: {loaded / 1e6:.0f} MB, then {unloaded / 1e6:.0f} MB")
 
 
 def sharing(folder: Path, bundle: Path) -> None:
