@@ -10,7 +10,11 @@ from tvm.tirx import compilation_pipeline
 
 from precast.compiler.codegen import gpu
 from precast.compiler.codegen.link import link
+from precast.compiler.graph.passes.lower import Host
 from precast.compiler.graph.passes.pipeline import run_passes
+from precast.compiler.graph.passes.place import has_cpu_part
+from precast.compiler.graph.passes.workspace import WORKSPACE_BYTES
+from precast.compiler.kernels.cpu.backend import cpu_backend
 from precast.compiler.targets import TargetSpec, Variant
 from precast.runtime.bundle.manifest import Tensor
 from precast.runtime.errors import CompileError
@@ -45,8 +49,9 @@ compilation_pipeline.register_tir_pipeline(
 def lower(
     module: Any, tensors: Sequence[Tensor], target: TargetSpec, variant: Variant, dump_ir: Path | None = None
 ) -> Any:
-    with target.llvm(variant):
-        return run_passes(module, tensors, target.backend(variant), dump_ir)
+    with target.llvm(variant) as llvm:
+        host = Host(cpu_backend(variant.instructions), llvm) if has_cpu_part(module) else None
+        return run_passes(module, tensors, target.backend(variant), dump_ir, host=host)
 
 
 def export(module: Any, target: TargetSpec, variant: Variant, output: Path, dump_ir: Path | None = None) -> None:
@@ -70,8 +75,11 @@ def build_library(
     variant: Variant,
     output: Path,
     dump_ir: Path | None = None,
-) -> None:
-    """Build any traced module. A function that reads weights takes all of `tensors`, in order, as its last argument."""
+) -> int:
+    """Build any traced module, and return the bytes that its functions work in on a GPU.
+
+    A function that reads weights takes all of `tensors`, in order, as its last argument.
+    """
     kernels = {"read_memory": target.backend(variant).generator("read_memory")()}
     try:
         module = lower(module, tensors, target, variant, dump_ir)
@@ -81,3 +89,4 @@ def build_library(
     except (RuntimeError, TypeError, ValueError) as error:
         reason = " ".join(str(error).split())[:300]
         raise CompileError(f"TVM cannot generate code for an operator of this model: {reason}") from error
+    return int(module.attrs.get(WORKSPACE_BYTES, 0))

@@ -12,6 +12,7 @@ from collections.abc import AsyncGenerator, Callable, Generator
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.cache.sequence import Sequence
 from precast.runtime.chat.tokenizer import Tokenizer
+from precast.runtime.device.program import open_gpu
 from precast.runtime.engine.admission import Admission
 from precast.runtime.engine.loading import load
 from precast.runtime.engine.step import Result
@@ -38,6 +39,7 @@ class Engine:
         self.context = loaded.capacity.context
         self.core = loaded.core
         """For the engine's own thread. Others may only read its counts."""
+        self._gpu = open_gpu(bundle, self.settings.device)
         self._description = loaded.description
         self.check = Admission(bundle.manifest, self.tokenizer, self.context).check
 
@@ -158,7 +160,11 @@ class Engine:
         try:
             while self._obey():
                 self._step_started = time.monotonic()
-                self._deliver(self.core.step())
+                results = self.core.step()
+                if self._gpu and any(isinstance(result, GenerationError) for _, result in results):
+                    # A fatal error of a GPU never clears, and would fail every later request. This raises it again.
+                    self._gpu.wait()
+                self._deliver(results)
                 self._step_started = None
         except BaseException as error:
             _logger.exception("The engine has stopped.")

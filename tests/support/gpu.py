@@ -91,15 +91,17 @@ class Gpu:
         with tempfile.TemporaryDirectory() as folder, self.compiling(with_nvcc=False):
             target, path = targets.resolve_target(self.target), Path(folder, "kernels.so")
             export(module, target, target.variants[0], path)
-            device = Device(target, 0)
-            library = NativeLibrary(path, 1, device.handle)
+            return runner(target, NativeLibrary(path, 1, Device(target, 0).handle).kernel)
 
-        def run(name, *arguments):
-            given = [device.upload(each) if isinstance(each, np.ndarray) else each for each in arguments]
-            library.kernel(name)(*(getattr(each, "tensor", each) for each in given))
-            return [each.read() if hasattr(each, "read") else each for each in given]
 
-        return run
+def runner(target, kernel_named):
+    def run(name, *arguments):
+        device = Device(target, 0)
+        given = [device.upload(each) if isinstance(each, np.ndarray) else each for each in arguments]
+        kernel_named(name)(*(getattr(each, "tensor", each) for each in given))
+        return [each.read() if hasattr(each, "read") else each for each in given]
+
+    return run
 
 
 def unset(*shape, dtype=np.float32):

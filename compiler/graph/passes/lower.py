@@ -1,6 +1,7 @@
 """Replacing each high-level op with a call to a kernel, and each weight with its packed bytes."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import tvm
@@ -8,9 +9,18 @@ from tvm import relax
 
 from precast.compiler.formats import Packing
 from precast.compiler.graph.passes.graph import Graph, Node, Stock, builder_after, graphs
+from precast.compiler.graph.passes.place import ToCpu, ToGpu, cpu_nodes
 from precast.compiler.kernels.backend import Backend, Recipe
 from precast.models.ops import Linear, Load, Op, Tensor, tensor_type, width_of
 from precast.runtime.bundle import manifest
+
+
+@dataclass(frozen=True)
+class Host:
+    """The CPU beside a GPU."""
+
+    backend: Backend
+    target: Any
 
 
 def _kernel_name(node: Node[Op]) -> str:
@@ -21,8 +31,8 @@ def _kernel_name(node: Node[Op]) -> str:
 
 
 class _Lowering:
-    def __init__(self, builder: Any, tensors: Sequence[manifest.Tensor], backend: Backend) -> None:
-        self.builder, self.tensors, self.backend = builder, tensors, backend
+    def __init__(self, builder: Any, tensors: Sequence[manifest.Tensor], backend: Backend, host: Host | None) -> None:
+        self.builder, self.tensors, self.backend, self.host = builder, tensors, backend, host
         self.kernels: dict[Recipe, Any] = {}
         self.places = {tensor.name: place for place, tensor in enumerate(tensors)}
 
@@ -33,24 +43,31 @@ class _Lowering:
             graph.attributes["num_input"] = len(graph.parameters)
             graph.parameters.append(weights)
 
+        on_cpu = cpu_nodes(graph)
+
         def emit(node: Node[Op], inputs: list[Tensor]) -> list[Tensor]:
             if isinstance(node.op, Load):
                 return [self.builder.emit(weights[self.places[node.op.weight.name]], "weight")]
             if isinstance(node.op, Stock):
                 return node.op.emit(inputs, [])
-            return node.op.bind(self.call(graph, node, inputs))
+            if isinstance(node.op, ToCpu | ToGpu):
+                return node.op.bind(node.op.call(*inputs))
+            return node.op.bind(self.call(graph, node, inputs, self.host if node in on_cpu else None))
 
         graph.build(self.builder, name, emit)
 
-    def call(self, graph: Graph, node: Node[Op], inputs: list[Tensor]) -> Any:
+    def call(self, graph: Graph, node: Node[Op], inputs: list[Tensor], host: Host | None) -> Any:
         weights = (graph.weight(tensor) for tensor in node.inputs if graph.producer(tensor, Load))
         packings = tuple(
             Packing(self.tensors[self.places[each.name]].format, *each.shape[-2:]) for each in weights if each.shape[1:]
         )
-        recipe = self.backend.recipe(node.op, packings)
+        recipe = (host.backend if host else self.backend).recipe(node.op, packings)
         if recipe not in self.kernels:
             generate, *arguments = recipe
-            self.kernels[recipe] = self.builder.add_func(generate(*arguments), _kernel_name(node))
+            kernel, name = generate(*arguments), _kernel_name(node)
+            if host:
+                kernel, name = kernel.with_attr("target", host.target.with_host(host.target)), f"cpu_{name}"
+            self.kernels[recipe] = self.builder.add_func(kernel, name)
         scalars = [relax.prim_value(node.op.layer)] if hasattr(node.op, "layer") else []
         operands, types = relax.Tuple([*inputs, *scalars]), [tensor.ty for tensor in node.outputs]
         if node.op.in_place:
@@ -58,9 +75,9 @@ class _Lowering:
         return relax.call_tir(self.kernels[recipe], operands, types)
 
 
-def lower_to_kernels(tensors: Sequence[manifest.Tensor], backend: Backend) -> Any:
+def lower_to_kernels(tensors: Sequence[manifest.Tensor], backend: Backend, host: Host | None = None) -> Any:
     def transform(module: Any, _context: Any) -> Any:
-        lowering = _Lowering(builder_after(module), tensors, backend)
+        lowering = _Lowering(builder_after(module), tensors, backend, host)
         for name, graph in graphs(module).items():
             lowering.add_function(name, graph)
         return lowering.builder.get()

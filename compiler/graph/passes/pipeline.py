@@ -12,8 +12,9 @@ from precast.compiler.formats import order_name
 from precast.compiler.graph.passes.adapt import add_adapters, is_adapted
 from precast.compiler.graph.passes.fusion import fuse_epilogues, fuse_norm_and_quantize, merge_projections
 from precast.compiler.graph.passes.graph import graph_pass
-from precast.compiler.graph.passes.lower import lower_to_kernels
-from precast.compiler.graph.passes.quantize import quantize_activations
+from precast.compiler.graph.passes.lower import Host, lower_to_kernels
+from precast.compiler.graph.passes.place import on_one_side, place_on_devices, plan_both_memories
+from precast.compiler.graph.passes.quantize import Formats, quantize_activations
 from precast.compiler.graph.passes.reorder import reorder_inputs
 from precast.compiler.graph.passes.select_rows import select_rows_early
 from precast.compiler.graph.passes.split import split_attention, split_latent_attention, split_summaries
@@ -22,18 +23,21 @@ from precast.compiler.kernels.backend import Backend
 from precast.runtime.bundle.manifest import Tensor
 
 
-def passes(tensors: Sequence[Tensor], backend: Backend, adapted: bool = False) -> list[Any]:
+def passes(tensors: Sequence[Tensor], backend: Backend, adapted: bool = False, host: Host | None = None) -> list[Any]:
+    """`host` is for a GPU's module of which a part runs on the CPU."""
     formats = {tensor.name: tensor.format for tensor in tensors}
+    sides = [(backend, False), (host.backend, True)] if host else [(backend, False)]
     return [
         graph_pass(select_rows_early),
         *([graph_pass(add_adapters, list(formats))] if adapted else []),
         *([graph_pass(reorder_inputs, formats)] if any(order_name(name) in formats for name in formats) else []),
-        graph_pass(quantize_activations, formats, backend),
-        graph_pass(fuse_norm_and_quantize),
-        graph_pass(fuse_epilogues, formats),
-        graph_pass(merge_projections, formats),
-        *map(graph_pass, [split_attention, split_latent_attention, split_summaries] if backend.on_gpu else []),
-        lower_to_kernels(tensors, backend),
+        *([graph_pass(place_on_devices)] if host else []),
+        *(
+            graph_pass(on_one_side(rewrite, on_cpu) if host else rewrite, *arguments)
+            for side, on_cpu in sides
+            for rewrite, *arguments in _rewrites(formats, side)
+        ),
+        lower_to_kernels(tensors, backend, host),
         # Nothing is fused, which leaves LLVM no product to contract into a sum on some processors only.
         _together(
             "legalize_the_rest",
@@ -46,7 +50,7 @@ def passes(tensors: Sequence[Tensor], backend: Backend, adapted: bool = False) -
             "plan_memory",
             transform.RemovePurityChecking(),
             transform.CallTIRRewrite(),
-            transform.StaticPlanBlockMemory(),
+            plan_both_memories() if host else transform.StaticPlanBlockMemory(),
         ),
         *([pass_in_workspace()] if backend.on_gpu else []),
         _together(
@@ -60,12 +64,28 @@ def passes(tensors: Sequence[Tensor], backend: Backend, adapted: bool = False) -
     ]
 
 
+def _rewrites(formats: Formats, backend: Backend) -> list[tuple[Any, ...]]:
+    """Those that fit the ops to a back end, each with its arguments."""
+    return [
+        (quantize_activations, formats, backend),
+        (fuse_norm_and_quantize,),
+        (fuse_epilogues, formats),
+        (merge_projections, formats),
+        *([(split_attention,), (split_latent_attention,), (split_summaries,)] if backend.on_gpu else []),
+    ]
+
+
 def _together(name: str, *steps: Any) -> Any:
     return tvm.transform.Sequential(list(steps), name=name)
 
 
 def run_passes(
-    module: Any, tensors: Sequence[Tensor], backend: Backend, dump: Path | None = None, last: str | None = None
+    module: Any,
+    tensors: Sequence[Tensor],
+    backend: Backend,
+    dump: Path | None = None,
+    last: str | None = None,
+    host: Host | None = None,
 ) -> Any:
     """Lower a traced module, by all passes or up to `last`. With `dump`, write it there as traced and after each."""
 
@@ -75,7 +95,7 @@ def run_passes(
             (dump / f"{number:02}_{name}.py").write_text(module.script(), encoding="utf-8")
 
     write(0, "traced")
-    for number, step in enumerate(passes(tensors, backend, is_adapted(module)), start=1):
+    for number, step in enumerate(passes(tensors, backend, is_adapted(module), host), start=1):
         module = step(module)
         write(number, step.info.name)
         if step.info.name == last:

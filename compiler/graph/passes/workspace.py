@@ -8,6 +8,11 @@ from typing import Any
 import tvm
 from tvm import relax
 
+from precast.compiler.graph.passes.place import is_on_host
+
+WORKSPACE_BYTES = "precast.workspace_bytes"
+"""The module's attribute for what all of its functions take of the device's memory."""
+
 _ALLOCATE_STORAGE = "relax.memory.alloc_storage"
 _UNPLANNED = "relax.builtin.alloc_tensor"
 
@@ -39,13 +44,20 @@ def _split(name: str, function: Any) -> tuple[Any, Any]:
     return changed, builder.get()
 
 
+def _device_bytes(allocator: Any) -> int:
+    calls = (binding.value for block in allocator.body.blocks for binding in block.bindings)
+    storages = (call for call in calls if _calls(call, _ALLOCATE_STORAGE) and not is_on_host(call))
+    return sum(int(call.args[0].values[0]) for call in storages)
+
+
 def pass_in_workspace() -> Any:
     def transform(module: Any, _context: Any) -> Any:
-        module = module.clone()
+        module, total = module.clone(), 0
         for name, function in list(module.functions_items()):
             if isinstance(function, relax.Function):
                 module[name], allocator = _split(name.name_hint, function)
                 module.update(allocator)
-        return module
+                total += _device_bytes(*allocator.functions.values())
+        return module.with_attr(WORKSPACE_BYTES, total)
 
     return tvm.transform.module_pass(transform, opt_level=0, name="pass_in_workspace")

@@ -14,9 +14,11 @@ from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.device.gpu import cuda
 from precast.runtime.device.gpu.device import Device
 from precast.runtime.engine.engine import Engine, EngineSettings
-from precast.runtime.errors import BundleError, SettingsError
+from precast.runtime.errors import BundleError, GenerationError, SettingsError
 from support import emulator
 from support.bundles import edit_manifest
+from support.commands import ROOT, output_of
+from support.fake_model import request_for
 
 
 @pytest.fixture
@@ -123,3 +125,36 @@ def test_a_gpu_whose_answer_is_far_from_the_compiling_machines_is_refused(bundle
     edit_manifest(copy, lambda manifest: manifest["probe"]["logprobs"].reverse())
     with pytest.raises(BundleError, match="on average from those of the CPU that compiled it"):
         describe(copy)
+
+
+FATAL_ERROR = """
+import gc, sys
+from precast.runtime import Model, PrecastError
+from support import emulator
+
+counts = emulator.install_cuda()
+with Model(sys.argv[1], kv_cache_tokens=64) as model:
+    model.generate("Hi", max_tokens=2)
+    counts.error = 700
+    for _ in range(2):
+        try:
+            model.generate("Hi", max_tokens=2)
+        except PrecastError as error:
+            print(error)
+del model
+gc.collect()
+"""
+
+
+def test_a_fatal_error_stops_the_engine_and_does_not_end_the_process(bundle):
+    printed = output_of(sys.executable, "-c", FATAL_ERROR, bundle, env={"PYTHONPATH": ROOT / "tests"})
+    assert printed.count("The engine has stopped after an internal error, and must be restarted") == 2
+
+
+def test_a_failure_that_the_device_outlives_stops_only_its_request(bundle, monkeypatch):
+    engine = Engine(Bundle.open(bundle), EngineSettings(kv_cache_tokens=64))
+    with monkeypatch.context() as patch, pytest.raises(GenerationError, match="The request failed"):
+        patch.setattr(engine.core.executor.program, "head", None)
+        list(engine.generate_blocking(request_for((5, 6))))
+    assert len(list(engine.generate_blocking(request_for((5, 6), max_tokens=2)))) == 2
+    engine.close()
