@@ -45,6 +45,7 @@ class GpuProgram:
             device.allocate((count, group.page_bytes), "uint8") for count, group in zip(pages, groups, strict=True)
         ]
         self._pools = {f"pool{group}": pool.tensor for group, pool in enumerate(self.pools)}
+        self._pools |= {name: device.upload(values).tensor for name, values in bundle.constants().items()}
         table_size = limits.step_sequences * _padded_width(math.ceil(limits.context / groups[0].page_tokens))
         row_bytes = 4 * (limits.step_tokens + 1)
         names = [name for name in self._parameters if name not in self._pools]
