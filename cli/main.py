@@ -11,7 +11,7 @@ import click
 from precast.runtime.errors import PrecastError
 from precast.runtime.host.tvm_runtime import import_lean_runtime
 
-COMMANDS = ("run", "serve", "batch", "compile", "pack", "check", "inspect", "bench", "compare", "cache")
+COMMANDS = ("run", "serve", "batch", "compile", "export", "pack", "check", "inspect", "bench", "compare", "cache")
 INTERRUPTED = 130
 SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 
@@ -54,5 +54,5 @@ def main(context: click.Context) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A terminal that is not UTF-8 gets a question mark rather than a traceback.
         sys.stdout.reconfigure(errors="replace")
-    if context.invoked_subcommand != "compile":
+    if context.invoked_subcommand not in ("compile", "export"):
         import_lean_runtime()

@@ -142,6 +142,8 @@ bool pc_answer_push(pc_text *text, int32_t token, bool last, pc_string *piece) {
   return text->ended;
 }
 
+bool pc_answer_stopped(const pc_text *text) { return text->reader.stopped; }
+
 // Takes the reasoning off the front of a text, as `ReasoningSplitter` does.
 static pc_string take_reasoning(const pc_text *text, pc_string *string) {
   const pc_template *chat = &text->tables->chat;

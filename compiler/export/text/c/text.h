@@ -63,6 +63,8 @@ bool pc_answer_ends_at(const pc_text *text, int32_t token);
 // none, not ended by NUL, and good until the next `pc_answer_begin`. `last` says that the answer is at its length.
 // Returns whether the answer has ended, for any of the three reasons. At most `context` tokens may be pushed.
 bool pc_answer_push(pc_text *text, int32_t token, bool last, pc_string *piece);
+// Whether the answer ended at a stop string.
+bool pc_answer_stopped(const pc_text *text);
 // Adds the message and its answer so far to the history, unless that has no text. Call it once after a chat's answer,
 // ended or interrupted, before the next prompt. A second call does nothing.
 void pc_chat_commit(pc_text *text);

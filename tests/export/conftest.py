@@ -1,0 +1,20 @@
+import pytest
+
+from precast.runtime import Model
+from support.exports import exported
+
+
+@pytest.fixture(scope="session")
+def bundle(tiny_bundle):
+    return tiny_bundle()
+
+
+@pytest.fixture(scope="session")
+def folder(bundle):
+    return exported(bundle)
+
+
+@pytest.fixture(scope="module")
+def model(bundle):
+    with Model(bundle, threads=1) as model:
+        yield model
