@@ -4,10 +4,12 @@ import contextlib
 import re
 import sys
 import time
+from pathlib import Path
+from typing import Any
 
 import click
 
-from precast.runtime.errors import GenerationError, RequestError
+from precast.runtime.errors import ContextLengthError, GenerationError, RequestError
 from precast.runtime.model import Model
 from precast.runtime.options import Options
 from precast.runtime.results import Completion, Stream
@@ -17,6 +19,7 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _FENCE = '"""'
 _HELP = f"""\
 /clear   Forget the conversation.
+/image   Show a file with the next message, as in /image photo.jpg.
 /exit    Leave. So does Ctrl-D.
 {_FENCE}      Begin or end a message of several lines.
 Ctrl-C   Stop an answer."""
@@ -31,17 +34,28 @@ class Conversation:
         self._system = [] if system is None else [{"role": "system", "content": system}]
         self._raw = raw
         self._verbose = verbose
-        self._history: list[dict[str, str]] = []
+        self._history: list[dict[str, Any]] = []
+        self.images: list[Path] = []
+        """To be shown with the next message."""
 
     def clear(self) -> None:
-        self._history = []
+        self._history, self.images = [], []
+
+    def add_image(self, name: str) -> None:
+        # A terminal quotes a file that is dropped on it, or escapes its spaces.
+        path = Path(name.strip("'\"").replace("\\ ", " ")).expanduser()
+        if self._raw:
+            raise RequestError("An image needs the chat template.")
+        self._model.encode([{"role": "user", "content": [{"type": "image", "image": path}]}])
+        self.images.append(path)
 
     def answer(self, text: str) -> None:
         """Print the answer to a message. What was said before an interruption stays in the history."""
         if self._raw:
             self._show(self._model.stream(text, **self._options))
             return
-        message = {"role": "user", "content": text}
+        parts, self.images = [{"type": "image", "image": path} for path in self.images], []
+        message = {"role": "user", "content": [*parts, {"type": "text", "text": text}] if parts else text}
         kept = self._fitting_history(message)
         # A message that cannot fit by itself is refused here, before any turn is dropped for it.
         stream = self._model.stream_chat([*self._system, *kept, message], **self._options)
@@ -56,11 +70,15 @@ class Conversation:
                 turn = {"role": "assistant", "content": reply.content, "reasoning_content": reply.reasoning}
                 self._history += [message, turn]
 
-    def _fitting_history(self, message: dict[str, str]) -> list[dict[str, str]]:
+    def _fitting_history(self, message: dict[str, Any]) -> list[dict[str, Any]]:
         context = self._model.context
         room = min(self._options.get("max_tokens") or _ROOM_FOR_ANSWER, context // 4)
         kept = self._history
-        while kept and len(self._model.encode([*self._system, *kept, message])) > context - max(1, room):
+        while kept:
+            # Images are refused as soon as they alone fill the context.
+            with contextlib.suppress(ContextLengthError):
+                if len(self._model.encode([*self._system, *kept, message])) <= context - max(1, room):
+                    break
             kept = kept[2:]
         return kept
 
@@ -101,6 +119,8 @@ def repl(conversation: Conversation) -> None:
                 case "/clear":
                     conversation.clear()
                     _note("Forgot the conversation.")
+                case command if command.startswith("/image "):
+                    conversation.add_image(command.removeprefix("/image ").strip())
                 case command if re.fullmatch(r"/([a-z]+|\?)", command):
                     _note(_HELP)
                 case _:

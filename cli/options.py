@@ -72,6 +72,13 @@ _COMPILE_OPTIONS = (
     ),
     click.option("--long-context", is_flag=True, help="For a model with LongRoPE: its long factors and whole context."),
     click.option(
+        "--mmproj",
+        type=click.Path(),
+        metavar="FILE",
+        help="The vision tower of a GGUF model.  [default: the mmproj file that comes with it]",
+    ),
+    click.option("--text-only", is_flag=True, help="Leave out the vision tower of a model that has one."),
+    click.option(
         "--target",
         metavar="TARGET",
         help="native, cuda, metal, or for another machine x86-64, aarch64, macos-arm64, cuda:sm_90 and the like.  "
@@ -108,6 +115,8 @@ def resolve_model(
     long_context: bool = False,
     adapters: dict[str, str] | None = None,
     target: str | None = None,
+    mmproj: str | None = None,
+    text_only: bool = False,
 ) -> Path:
     """Return the path of a bundle, compiling a source into the user's cache first where that is needed."""
     target = target and spell_out(target)
@@ -128,11 +137,12 @@ def resolve_model(
                 f"precast compile {shlex.quote(model)} --kv-dtype {kv_dtype}"
             )
         target = None if target and runs_as(bundle.manifest.target, target) else target
-        if not (adapters or target):
+        text_only = text_only and bundle.manifest.components.image_encoder is not None
+        if not (adapters or target or text_only or mmproj):
             return bundle.path
 
     options: dict[str, Any] = {"quant": quant, "kv_dtype": kv_dtype, "revision": revision, "calibration": calibration}
-    options |= {"lora": lora, "long_context": long_context}
+    options |= {"lora": lora, "long_context": long_context, "mmproj": mmproj, "text_only": text_only}
     if has_compiler() and not adapters and target in (None, "native"):
         from precast.compiler.cache import Recipe
 

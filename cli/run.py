@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+from pathlib import Path
 from typing import Any, cast
 
 import click
@@ -23,6 +24,14 @@ from precast.runtime.settings import EngineSettings
 @model_options
 @click.argument("prompt", required=False)
 @click.option("--system", metavar="TEXT", help="A system message.")
+@click.option(
+    "--image",
+    "images",
+    multiple=True,
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="A JPEG, PNG, WebP or GIF file to show with the first message. May be repeated.",
+)
 @click.option("--raw", is_flag=True, help="Continue the prompt as it is, with no chat template.")
 @click.option("--max-tokens", type=click.IntRange(min=1), metavar="N", help="Most tokens of an answer.")
 @click.option("--stop", multiple=True, metavar="TEXT", help="End an answer before this text. May be repeated.")
@@ -43,6 +52,7 @@ from precast.runtime.settings import EngineSettings
 def command(
     prompt: str | None,
     system: str | None,
+    images: tuple[Path, ...],
     raw: bool,
     verbose: bool,
     trust_special_tokens: bool,
@@ -63,8 +73,8 @@ def command(
     if adapters:
         (options["adapter"],) = adapters
         source["adapters"] = {name: path for name, path in adapters.items() if path}
-    if raw and system is not None:
-        raise click.UsageError("--system needs the chat template, which --raw leaves out.")
+    if raw and (system is not None or images):
+        raise click.UsageError(f"--{'image' if images else 'system'} needs the chat template, which --raw leaves out.")
     if prompt == "-":
         try:
             prompt = webencodings.decode(sys.stdin.buffer.read(), "utf-8", "strict")[0]
@@ -77,6 +87,8 @@ def command(
     manifest = Contents(path).manifest
     # A bundle that generates no text is refused before it is loaded.
     _ = manifest.decoder
+    if images and not manifest.components.image_encoder:
+        raise RequestError(f"{model} reads only text, so it takes no --image.")
     templates = [manifest.adapter(name).chat_template for name in adapters]
     if not manifest.text.sampling_defaults:
         options.setdefault("temperature", FALLBACK_TEMPERATURE)
@@ -88,11 +100,13 @@ def command(
         if watched and not source["target"] and manifest.target.device == "cpu" and (hint := idle_gpu_hint()):
             click.echo(hint, err=True)
         if not raw and not (loaded.can_chat or any(templates)):
-            if system is not None:
-                raise RequestError(f"{model} has no chat template, so it takes no --system message.")
+            if system is not None or images:
+                given = "--image" if images else "--system message"
+                raise RequestError(f"{model} has no chat template, so it takes no {given}.")
             click.echo(f"{model} has no chat template, so it continues the text as it is.", err=True)
             raw = True
         conversation = Conversation(loaded, cast(Options, options), system=system, raw=raw, verbose=verbose)
+        conversation.images += images
         if prompt is None:
             repl(conversation)
         else:

@@ -64,6 +64,8 @@ def compile(
     lora: str | os.PathLike[str] | None = None,
     adapters: Mapping[str, str | os.PathLike[str]] | None = None,
     long_context: bool = False,
+    mmproj: str | os.PathLike[str] | None = None,
+    text_only: bool = False,
     dump_ir: str | os.PathLike[str] | None = None,
     progress: bool = False,
 ) -> Path:
@@ -76,6 +78,7 @@ def compile(
 
     `lora` is a PEFT adapter to merge into the weights. `adapters` are kept beside them by name, for requests to choose
     among, and are added to any that a bundle has. `long_context` chooses the long factors of a LongRoPE model.
+    `mmproj` is the vision tower of a GGUF model, where that is not found beside it. `text_only` leaves any tower out.
     """
     require_choices(quant, kv_dtype)
     output, report, start = Path(output), Progress(progress), time.monotonic()
@@ -86,7 +89,7 @@ def compile(
         if dump_ir and dump_ir.resolve().is_relative_to(output.resolve()):
             raise CompileError(f"--dump-ir is inside {output}, which is replaced whole. Choose a folder outside it.")
         named = open_adapters(adapters or {}, report)
-        opened = open_source(source, quant, revision, calibration, report, lora, long_context)
+        opened = open_source(source, quant, revision, calibration, report, lora, long_context, mmproj, text_only)
         with staging_folder(output) as staging:
             staged = staging / "bundle"
             build = Build(opened, staged, kv_dtype, target or opened.target, report, named)
@@ -127,6 +130,8 @@ class Build:
         for note in source.network.notes():
             progress.say(note)
         tensors = source.plan()
+        if not components.image_encoder and any(tensor.for_images for tensor in tensors):
+            components = source.network.describe(self._target.device)
         self._network = source.network
         stop_tokens, suppressed = (
             tuple(token for token in tokens if token < components.main.vocab_size)

@@ -21,7 +21,7 @@ import platformdirs
 from msgspec.structs import replace
 
 from precast.compiler.checkpoints import encoder_root, is_gguf, is_hub_id, is_onnx_file
-from precast.compiler.checkpoints.gguf.names import model_name, part_names
+from precast.compiler.checkpoints.gguf.names import model_name, part_names, projector_beside
 from precast.compiler.checkpoints.snapshots import downloaded_commit
 from precast.compiler.options import DEFAULT_KV_DTYPE, DEFAULT_QUANT, choose_calibration
 from precast.compiler.progress import SILENT, Progress
@@ -49,6 +49,7 @@ class Origin(msgspec.Struct, frozen=True):
     adapter_state: str | None = None
     adapters: dict[str, tuple[str, str | None]] = {}
     """The location and state of each that requests may choose."""
+    mmproj_state: str | None = None
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,8 @@ class Recipe:
     lora: str | os.PathLike[str] | None = None
     adapters: Mapping[str, str] | None = None
     long_context: bool = False
+    mmproj: str | os.PathLike[str] | None = None
+    text_only: bool = False
     target: str = "native"
     root: Path | None = None
 
@@ -139,6 +142,7 @@ class Recipe:
         states = (
             (self.source, present.state, recorded.state),
             (self.lora, present.adapter_state, recorded.adapter_state),
+            (self.mmproj and Path(self.mmproj), present.mmproj_state, recorded.mmproj_state),
             *(
                 (source, present.adapters[name][1], recorded.adapters.get(name, ("", ""))[1])
                 for name, source in (self.adapters or {}).items()
@@ -159,8 +163,9 @@ class Recipe:
         source, revision, lora = self.source, self.revision, self.lora
         adapter: tuple[str | None, str | None] = (None, None) if lora is None else (_location(lora), _state(lora, None))
         named = {name: (_location(each), _state(each, None)) for name, each in (self.adapters or {}).items()}
-        state = _state(source, revision)
-        return Origin(_location(source), revision, self._text, state, compiler_fingerprint(), *adapter, adapters=named)
+        state, tower = _state(source, revision), _disk_state(Path(self.mmproj)) if self.mmproj else None
+        origin = Origin(_location(source), revision, self._text, state, compiler_fingerprint(), *adapter)
+        return replace(origin, adapters=named, mmproj_state=tower)
 
     @functools.cached_property
     def _text(self) -> str:
@@ -180,6 +185,7 @@ class Recipe:
             self.target,
         ]
         choices += [machine, adapter, "long context" if self.long_context else None]
+        choices += ["text only"] * self.text_only + ([_location(Path(self.mmproj))] if self.mmproj else [])
         choices += sorted((name, _location(each)) for name, each in (self.adapters or {}).items())
         # In the hub's cache, a GGUF file is a link to one that is named for its hash.
         name = model_name(Path(self.source if is_gguf(self.source) else location).name)
@@ -270,6 +276,7 @@ def _disk_state(source: Path) -> str | None:
             paths += source.glob("additional_chat_templates/*.jinja")
         else:
             paths = [source.with_name(name) for name in part_names(source.name)]
+            paths += filter(None, [projector_beside(source)])
         files = {str(file.resolve()): file.stat() for file in paths if file.exists()}
         state = {name: (status.st_size, status.st_mtime_ns, status.st_ctime_ns) for name, status in files.items()}
         return _digest(json.dumps(state, sort_keys=True).encode())

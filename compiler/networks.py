@@ -15,6 +15,7 @@ from precast.runtime.errors import BundleError, CompileError
 
 if TYPE_CHECKING:
     from precast.models.layers.decoder import Decoder as DecoderModel
+    from precast.models.towers.tower import Tower
 
 
 class DecoderNetwork(msgspec.Struct, frozen=True, tag=True):
@@ -33,27 +34,42 @@ class DecoderNetwork(msgspec.Struct, frozen=True, tag=True):
 
         return define(self.config)
 
+    def tower(self) -> "Tower | None":
+        from precast.models.towers import define_tower
+
+        return define_tower(self.config, self.define())
+
     def trace(self, device: str) -> Any:
+        from precast.compiler.graph.towers import trace_tower
         from precast.compiler.graph.tracing import trace
 
-        return trace(self.define(), self.kv_dtype, on_gpu=device != "cpu", adapted=self.adapted)
+        tower = self.tower()
+        module = trace(self.define(), self.kv_dtype, on_gpu=device != "cpu", adapted=self.adapted, tower=tower)
+        if tower:
+            module.update(trace_tower(tower, self.kv_dtype))
+        return module
 
     def describe(self, device: str) -> Components:
+        from precast.compiler.graph.towers import PREFIX, describe_tower
         from precast.compiler.graph.tracing import cache_groups, limits
 
-        model = self.define()
-        functions = self.trace(device).functions_items()
+        model, tower = self.define(), self.tower()
+        functions = {
+            str(name.name_hint): tuple(str(each.name) for each in function.params)
+            for name, function in self.trace(device).functions_items()
+        }
+        for_images = {name: functions.pop(name) for name in list(functions) if name.startswith(PREFIX)}
         decoder = Decoder(
             vocab_size=model.config.vocab_size,
             hidden_size=model.config.hidden_size,
-            limits=limits(model),
-            functions={
-                str(name.name_hint): tuple(str(each.name) for each in function.params) for name, function in functions
-            },
+            limits=limits(model, tower),
+            functions=functions,
             cache_groups=cache_groups(model, self.kv_dtype),
             chosen_experts=model.chosen_experts,
         )
-        return Components(decoder=decoder)
+        return Components(
+            decoder=decoder, image_encoder=describe_tower(tower, self.kv_dtype, for_images) if tower else None
+        )
 
     def notes(self) -> list[str]:
         model, notes = self.define(), []

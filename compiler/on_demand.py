@@ -23,7 +23,9 @@ _AROUND_THE_WEIGHTS = ("adapters", "target")
 
 def bundle_for(source: str, progress: bool, **options: Any) -> Path:
     around = {name: value for name in _AROUND_THE_WEIGHTS if (value := options.pop(name, None)) not in (None, {})}
-    if not storage.is_bundle(source) and around not in ({}, {"target": "native"}):
+    if storage.is_bundle(source):
+        around |= {name: options[name] for name in ("text_only", "mmproj") if options.get(name)}
+    elif around not in ({}, {"target": "native"}):
         _check_before_compiling(source, around, progress, options)
         source = os.fspath(bundle_for(source, progress, **options))
     if storage.is_bundle(source):

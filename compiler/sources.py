@@ -2,7 +2,9 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -13,15 +15,16 @@ from precast.compiler.checkpoints.base import Checkpoint, with_fields
 from precast.compiler.checkpoints.encoders import EncoderRepository
 from precast.compiler.checkpoints.lora import Adapter, MergedCheckpoint
 from precast.compiler.checkpoints.quantized.schemes import Scheme
+from precast.compiler.checkpoints.towers import SavedTower
 from precast.compiler.checkpoints.transformers import TransformersCheckpoint
 from precast.compiler.networks import DecoderNetwork, Network, OnnxNetwork, network_of
 from precast.compiler.options import DEFAULT_QUANT, Calibration, choose_calibration
 from precast.compiler.progress import Progress
-from precast.models.config import LONG_CONTEXT
+from precast.models.config import IMAGES, LONG_CONTEXT, ConfigError
 from precast.runtime.bundle import storage
 from precast.runtime.bundle.files import Contents
 from precast.runtime.bundle.manifest import TOKENIZER, Quantization, Tensor, Text
-from precast.runtime.errors import BundleError
+from precast.runtime.errors import BundleError, CompileError
 
 if TYPE_CHECKING:
     from precast.compiler.checkpoints.gguf.checkpoint import GGUFCheckpoint
@@ -53,8 +56,19 @@ class Source(ABC):
         """Yield pieces that, one after another, are the planned tensors."""
 
 
+@dataclass(frozen=True)
+class Sight:
+    """How to find a checkpoint's vision tower, and what to do with it."""
+
+    find: Callable[[], SavedTower | None]
+    quant: Quantization | None
+    required: bool
+    """Whether a tower that cannot be compiled fails the compile. Otherwise the bundle reads only text."""
+
+
 class CheckpointSource(Source):
     network: DecoderNetwork
+    sight: Sight | None = None
 
     def __init__(
         self, checkpoint: Checkpoint, quant: Quantization, calibration: Calibration, progress: Progress
@@ -62,6 +76,7 @@ class CheckpointSource(Source):
         self._progress = progress
         self._checkpoint, self._quant, self._calibration = checkpoint, quant, calibration
         self._tokens: list[int] | None = None
+        self._tower: SavedTower | None = None
         self.name, self.config, self.text = checkpoint.name, checkpoint.config, checkpoint.text
         self.tokenizer_json, self.chat_template = checkpoint.tokenizer_json, checkpoint.chat_template
         self.network, self.quantization = DecoderNetwork(checkpoint.config), quant
@@ -84,15 +99,44 @@ class CheckpointSource(Source):
             self.config = with_fields(self.config, {"tie_word_embeddings": False})
             self.network = replace(self.network, config=self.config)
         tensors = plan_tensors(self.network.define(), checkpoint, self._quant)
-        for note in describe_leftovers(self.config, checkpoint):
+        tensors += self._plan_tower(self.sight) if self.sight else ()
+        tower = (
+            self.network.tower() if self._tower and isinstance(self._tower.tensors, TransformersCheckpoint) else None
+        )
+        for note in describe_leftovers(self.config, checkpoint, tower.weights if tower else ()):
             warn(note)
+        return tensors
+
+    def _plan_tower(self, sight: Sight) -> tuple[Tensor, ...]:
+        from precast.compiler.weights.towers import plan_tower, require_token
+
+        try:
+            if (saved := sight.find()) is None:
+                return ()
+            network = replace(self.network, config=self.config | saved.config)
+            tower = network.tower()
+            assert tower is not None
+            require_token(tower, self.tokenizer_json, network.define().config.vocab_size)
+            tensors = plan_tower(tower, saved.tensors, sight.quant)
+        except (ConfigError, CompileError) as error:
+            if sight.required:
+                raise CompileError(f"Cannot compile the vision tower of {self.name}. {error}") from None
+            self._progress.warn(f"The vision tower cannot be compiled, so the bundle reads only text. {error}")
+            return ()
+        if saved.tensors.name != self.name:
+            self._progress.say(f"Taking the vision tower from {saved.tensors.name}")
+        self._tower, self.config, self.network = saved, network.config, network
         return tensors
 
     def encode(self, tensors: Sequence[Tensor]) -> Iterator[memoryview]:
         from precast.compiler.weights.planning import encode_tensors
+        from precast.compiler.weights.towers import encode_tower
 
-        for piece in encode_tensors(self.network.define(), self._checkpoint, tensors, self._tokens):
+        text = _for_text(tensors)
+        for piece in encode_tensors(self.network.define(), self._checkpoint, text, self._tokens):
             yield piece.ravel().data
+        if self._tower and (tower := self.network.tower()):
+            yield from (piece.ravel().data for piece in encode_tower(tower, self._tower.tensors, tensors[len(text) :]))
 
 
 class QuantizedSource(CheckpointSource):
@@ -109,7 +153,7 @@ class QuantizedSource(CheckpointSource):
         from precast.compiler.weights.planning import model_weights
 
         tensors = super().plan()
-        for line in describe_lost_codes(self._checkpoint, model_weights(self.network.define()), tensors):
+        for line in describe_lost_codes(self._checkpoint, model_weights(self.network.define()), _for_text(tensors)):
             self._progress.warn(line)
         return tensors
 
@@ -137,7 +181,7 @@ class GGUFSource(CheckpointSource):
         from precast.compiler.weights.planning import model_weights
 
         tensors = super().plan()
-        planned = zip(model_weights(self.network.define()), tensors, strict=True)
+        planned = zip(model_weights(self.network.define()), _for_text(tensors), strict=True)
         for line in describe_conversions(self._file, self._checkpoint, planned, asked=self._quant != "none"):
             self._progress.say(line)
         return tensors
@@ -176,7 +220,7 @@ class BundleSource(Source):
     activity = "Copying the weights"
     contents: Contents
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: Contents, text_only: bool) -> None:
         # New hashes would otherwise vouch for damaged weights. The old libraries do not matter.
         manifest = contents.manifest
         contents.verify(manifest.files.keys() - {library.file for library in manifest.target.libraries})
@@ -184,12 +228,16 @@ class BundleSource(Source):
         self.name, self.config, self.text = manifest.name, manifest.config, manifest.text
         self.tokenizer_json, self.chat_template = contents.text(TOKENIZER), contents.chat_template()
         self.quantization, self.target = manifest.quantization, manifest.target.name
+        self._tensors = _for_text(manifest.tensors) if text_only else manifest.tensors
+        if text_only and isinstance(self.network, DecoderNetwork):
+            self.config = {name: value for name, value in self.config.items() if name != IMAGES}
+            self.network = replace(self.network, config=self.config)
 
     def plan(self) -> tuple[Tensor, ...]:
-        return self.contents.manifest.tensors
+        return self._tensors
 
     def encode(self, tensors: Sequence[Tensor]) -> Iterator[memoryview]:
-        data = self.contents.tensor_bytes()
+        data = self.contents.tensor_bytes()[: sum(tensor.size for tensor in tensors)]
         for start in range(0, len(data), COPY_BYTES):
             yield data[start : start + COPY_BYTES]
 
@@ -202,11 +250,17 @@ def open_source(
     progress: Progress,
     lora: str | os.PathLike[str] | None = None,
     long_context: bool = False,
+    mmproj: str | os.PathLike[str] | None = None,
+    text_only: bool = False,
 ) -> Source:
+    if mmproj is not None and (text_only or not is_gguf(source)):
+        raise CompileError("--mmproj gives a GGUF model its vision tower. It goes with no other, nor with --text-only.")
+    if mmproj is not None and not Path(mmproj).is_file():
+        raise CompileError(f"There is no file named '{mmproj}'. Give --mmproj the one that came with the model.")
     if storage.is_bundle(source):
         contents = Contents(source)
         contents.require_weights(quant, revision, calibration, lora)
-        return _with_context(BundleSource(contents), long_context)
+        return _with_context(BundleSource(contents, text_only), long_context)
     chosen = choose_calibration(quant, calibration)
     adapter = None if lora is None else Adapter(lora, progress)
     checkpoint = open_checkpoint(source, revision, progress)
@@ -217,14 +271,28 @@ def open_source(
             checkpoint.refuse("is an encoder. Leave out --lora and --long-context, which are for models that generate.")
         return OnnxSource(checkpoint, quant)
     merged = MergedCheckpoint(checkpoint, adapter) if adapter else checkpoint
-    if is_gguf(source):
-        return _with_context(
-            GGUFSource(merged, cast("GGUFCheckpoint", checkpoint), quant, chosen, progress), long_context
+    opened: CheckpointSource
+    find: Callable[[], SavedTower | None]
+    if isinstance(checkpoint, TransformersCheckpoint):
+        scheme, weights, find = checkpoint.description.scheme, quant or DEFAULT_QUANT["decoder"], checkpoint.tower
+        if scheme and scheme.has_codes:
+            opened = QuantizedSource(merged, scheme, weights, chosen, progress)
+        else:
+            opened = CheckpointSource(merged, weights, chosen, progress)
+    else:
+        file = cast("GGUFCheckpoint", checkpoint)
+        opened, find = (
+            GGUFSource(merged, file, quant, chosen, progress),
+            partial(file.tower, Path(mmproj) if mmproj else None),
         )
-    scheme, quant = cast(TransformersCheckpoint, checkpoint).description.scheme, quant or DEFAULT_QUANT["decoder"]
-    if scheme and scheme.has_codes:
-        return _with_context(QuantizedSource(merged, scheme, quant, chosen, progress), long_context)
-    return _with_context(CheckpointSource(merged, quant, chosen, progress), long_context)
+    # The base model's tower would not be the one that such an adapter was trained with.
+    if not text_only and not (adapter and adapter.skipped):
+        opened.sight = Sight(find, quant, required=mmproj is not None)
+    return _with_context(opened, long_context)
+
+
+def _for_text(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return tuple(tensor for tensor in tensors if not tensor.for_images)
 
 
 def _with_context(source: Source, long_context: bool) -> Source:

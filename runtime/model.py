@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from precast.runtime.bundle import storage
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.bundle.on_demand import compile_into_cache
+from precast.runtime.chat.images import ImageReader
 from precast.runtime.chat.infill import Infiller
 from precast.runtime.chat.prompts import Job, Prompter, completion_job
 from precast.runtime.chat.template import ChatTemplate
@@ -225,7 +226,8 @@ class Model(contextlib.AbstractContextManager["Model"]):
             raise RequestError(f"{bundle.manifest.name} has no chat template. Give it plain text.", "messages")
         if text not in self._prompters:
             template = ChatTemplate(text, bundle.manifest.text.special_tokens)
-            self._prompters[text] = Prompter(template, self._loaded.tokenizer, self._trust_special_tokens)
+            images = ImageReader.of(bundle.manifest, self._loaded.tokenizer, self.context)
+            self._prompters[text] = Prompter(template, self._loaded.tokenizer, self._trust_special_tokens, images)
         return self._prompters[text]
 
     @functools.cached_property

@@ -1,12 +1,15 @@
 """The keywords of `Model`'s methods, and their translation into the conversation layer's types."""
 
 import dataclasses
+import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 import msgspec
 
-from precast.runtime.chat.messages import Schema, Tool, ToolChoice, read_message
+from precast.runtime.chat.messages import Image, Message, Schema, Tool, ToolChoice, read_message
 from precast.runtime.chat.prompts import Chat, Effort, GenerationOptions
 from precast.runtime.errors import RequestError
 from precast.runtime.request import Sampling, check_range
@@ -121,7 +124,7 @@ def read_chat(messages: Messages, options: Mapping[str, Any]) -> Chat:
         check_range("reasoning_budget", budget, -1, 2**31 - 1)
     functions = (_function(tool, "tools") for tool in option("tools", list[dict[str, Any]], ()))
     return Chat(
-        messages=[read_message(_with_plain_calls(message)) for message in messages],
+        messages=[_with_paths(read_message(_with_plain_calls(message))) for message in messages],
         tools=[
             Tool(each.name, each.description or "", _schema(each.parameters or {}, "tools") or None, bool(each.strict))
             for each in functions
@@ -133,6 +136,23 @@ def read_chat(messages: Messages, options: Mapping[str, Any]) -> Chat:
         add_generation_prompt=option("add_generation_prompt", bool, True),
         continue_final_message=option("continue_final_message", bool, False),
     )
+
+
+def _with_paths(message: Message) -> Message:
+    """Let a string name an image's file. That is for Python alone: the server reads no path for a client."""
+
+    def is_path(source: Any) -> bool:
+        if not isinstance(source, str) or re.match(r"data:|\w\w+://", source):
+            return False
+        return "." in source or os.path.isfile(source)  # noqa: PTH113 (Path's method raises on a name that is too long)
+
+    content = (
+        dataclasses.replace(part, source=Path(part.source))
+        if isinstance(part, Image) and is_path(part.source)
+        else part
+        for part in message.content
+    )
+    return dataclasses.replace(message, content=tuple(content))
 
 
 def _with_plain_calls(message: Any) -> Any:

@@ -1,9 +1,14 @@
 """Bounds on one request. They are set well above real use, and docs/server.md lists them."""
 
+import re
+
+from precast.runtime.chat.images import MOST_IMAGES
 from precast.runtime.chat.prompts import Job
 from precast.runtime.errors import ContextLengthError, RequestError
 
 BODY_BYTES = 8 * 2**20
+IMAGE_BYTES = 48 * 2**20
+"""What images in base64 may add to a body, where a model sees. A phone's photo takes 5 to 35 MB."""
 SMALL_BODY_BYTES = 2**16
 """A body up to this size never waits for a larger one, and is never refused because of them."""
 QUEUED_BYTES = 2**26
@@ -50,11 +55,22 @@ CONNECTIONS = 8192
 """Fewer, where the process may open fewer files."""
 
 _SLICE_CHARACTERS = 2**16
+_IMAGE = re.compile(rb'"(?:data:[^",]{0,200},)?(?:\\?/9j|iVBOR|R0lGOD|UklGR)')
+"""The start of a string that holds a JPEG, PNG, GIF or WebP file."""
 
 
 def check_size(what: str, size: int, limit: int, field: str | None = None) -> None:
     if size > limit:
         raise RequestError(f"{what} is {size:,}, past the limit of {limit:,}.", field)
+
+
+def bytes_beside_images(body: bytes) -> int:
+    size, end = len(body), 0
+    for _ in range(MOST_IMAGES):
+        if (found := _IMAGE.search(body, end)) is None or (end := body.find(b'"', found.end())) < 0:
+            break
+        size -= 0 if body.find(b" ", found.end(), end) >= 0 else end - found.end()
+    return size
 
 
 def check_fields(body: bytes) -> None:

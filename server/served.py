@@ -9,6 +9,7 @@ from prometheus_client.core import Metric
 
 from precast.runtime.bundle.manifest import Manifest
 from precast.runtime.chat.dialects.dialect import Dialect
+from precast.runtime.chat.images import ImageReader
 from precast.runtime.chat.infill import Infiller
 from precast.runtime.chat.prompts import Prompter
 from precast.runtime.chat.template import ChatTemplate
@@ -35,6 +36,7 @@ def abilities_of(manifest: Manifest, dialect: Dialect | None) -> tuple[Ability, 
         "chat": generates and dialect,
         "tools": generates and dialect and dialect.declares_tools,
         "reasoning": generates and dialect and dialect.reasoning,
+        "vision": dialect and manifest.components.image_encoder,
         "embedding": manifest.components.text_encoder,
     }
     return tuple(ability for ability, present in has.items() if present)
@@ -83,13 +85,14 @@ class ServedModel:
         trust_special_tokens: bool = False,
     ) -> "ServedModel":
         tokenizer.check_large = partial(limits.check_text, context)
+        images = ImageReader.of(manifest, tokenizer, context)
 
         @cache
         def with_template(template: str | None) -> "ServedModel":
             prompter = None
             if template:
                 chat_template = ChatTemplate(template, manifest.text.special_tokens)
-                prompter = Prompter(chat_template, tokenizer, trust_special_tokens=trust_special_tokens)
+                prompter = Prompter(chat_template, tokenizer, trust_special_tokens, images)
             return cls(
                 name=alias or manifest.name,
                 tokenizer=tokenizer,

@@ -13,7 +13,7 @@ import pytest
 from precast.compiler import compile
 from precast.compiler.cache import cached_bundle
 from precast.runtime.bundle.writing import locked
-from support import adapters, checkpoints, tiny
+from support import adapters, checkpoints, seeing, tiny
 from support.families import CASES
 
 STORE = Path(__file__).parent.parent / ".pytest_cache" / "precast"
@@ -99,6 +99,32 @@ def adapted_bundle(tiny_bundle):
         return cached_bundle(
             source, lambda output: compile(source, output, adapters=folders), root=STORE, adapters=folders
         )
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def seeing_checkpoint():
+    """A function from a name of `seeing.MODELS` to a folder that tests share."""
+
+    def get(name):
+        model = checkpoints.model_type_of(seeing.MODELS[name].text)
+        sources = map(inspect.getsource, (seeing, checkpoints, tiny, inspect.getmodule(model.draw)))
+        recipe = json.dumps([seeing.recording(name)["tower"], *sources]).encode()
+        folder = STORE / "checkpoints" / hashlib.sha256(recipe).hexdigest()[:12] / name
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with locked(folder.parent):
+            if not folder.exists():
+                seeing.write_seeing_checkpoint(folder.with_name("partial"), name).rename(folder)
+        return folder
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def seeing_bundle(seeing_checkpoint):
+    def get(name, quant="none", kv_dtype="f32"):
+        return stored_bundle(seeing_checkpoint(name), quant, kv_dtype, "native", "none")
 
     return get
 

@@ -21,6 +21,7 @@ from precast.compiler.checkpoints.repository import (
 )
 from precast.compiler.checkpoints.safetensors import SafetensorsFile
 from precast.compiler.checkpoints.tokenizer import SavedTokenizer
+from precast.compiler.checkpoints.towers import SavedTower, tower_beside_text
 from precast.models.config import ConfigError
 from precast.runtime.errors import CompileError
 
@@ -80,6 +81,9 @@ class TransformersCheckpoint:
 
     def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any]:
         return self._offers[name].read(rows)
+
+    def tower(self) -> SavedTower | None:
+        return tower_beside_text(self._repository, self.config, self)
 
     @cached_property
     def _offers(self) -> dict[str, Offer]:

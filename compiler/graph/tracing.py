@@ -11,18 +11,22 @@ from precast.compiler.kernels.gpu.logits import summary_size
 from precast.compiler.kernels.layouts import PAGE_TOKENS, PageLayout, state_bytes
 from precast.compiler.kernels.sampling import scratch_words
 from precast.models import ops
-from precast.models.layers.caches import Group, PagedPool, Pages, State, StatePool, Step
+from precast.models.layers.caches import Group, Media, PagedPool, Pages, State, StatePool, Step
 from precast.models.layers.decoder import Decoder
 from precast.models.ops import Tensor, tensor_type
 from precast.models.rope import Rope
+from precast.models.towers.tower import Tower
 from precast.runtime.bundle.manifest import CacheGroup, KVType, Limits
 
 _NO_ROPE = Rope(frequencies=(0.0,), context=0)
 """Keys with no RoPE are the same at any position."""
 
 
-def limits(model: Decoder) -> Limits:
-    return Limits(context=model.config.context, step_tokens=512, step_sequences=128, head_rows=32, top_k=64)
+def limits(model: Decoder, tower: Tower | None = None) -> Limits:
+    """A step has room for an image that cannot be cut, beside a token of every other sequence."""
+    sequences = 128
+    tokens = max(512, tower.use.most_tokens + sequences if tower else 0)
+    return Limits(context=model.config.context, step_tokens=tokens, step_sequences=sequences, head_rows=32, top_k=64)
 
 
 def cache_groups(model: Decoder, kv_dtype: KVType) -> tuple[CacheGroup, ...]:
@@ -103,6 +107,17 @@ class Signature:
         self.tensor("output_adapters", (rows,))
         self.tensor("adapter_pool", (self.size("adapter_bytes"),), "uint8")
 
+    def add_media(self, step: Step, tower: Tower, width: int) -> None:
+        """Add the parameters through which a decoder of some width takes images, and give them to the step."""
+        tokens, use = step.positions.ty.shape[0], tower.use
+        step.media = Media(
+            use,
+            self.tensor("media", (self.size("media_count"), len(tower.outputs) * width), "float32"),
+            self.tensor("media_rows", (tokens,)),
+            self.tensor("coordinates", (tokens, 3)) if use.sections else None,
+        )
+        step.visible = self.tensor("visible", (tokens,)) if use.two_way else None
+
     def trace(self, name: str, body: Callable[[], Tensor]) -> Any:
         builder = relax.BlockBuilder()
         attributes = {"tir_var_upper_bound": self.bounds, "relax.memory_plan_dynamic_func_output": True}
@@ -111,12 +126,14 @@ class Signature:
         return builder.get()
 
 
-def trace_step(model: Decoder, kv_dtype: KVType, adapted: Sequence[str] = ()) -> Any:
-    signature, bounds = Signature(), limits(model)
+def trace_step(model: Decoder, kv_dtype: KVType, adapted: Sequence[str] = (), tower: Tower | None = None) -> Any:
+    signature, bounds = Signature(), limits(model, tower)
     count = signature.size("tokens", bounds.step_tokens)
     tokens = signature.tensor("token_ids", (count,))
     step = signature.sequences(count)
     rows = signature.tensor("output_rows", (signature.size("rows", bounds.step_tokens),))
+    if tower:
+        signature.add_media(step, tower, model.config.hidden_size)
     if adapted:
         signature.add_adapters(adapted, count, rows.ty.shape[0])
     signature.add_pools(step, model, kv_dtype)
@@ -187,10 +204,18 @@ def _trace_rotate_keys(number: int, layout: PageLayout, rope: Rope) -> Any:
     return signature.trace(f"rotate_keys{number}", lambda: ops.rotate_keys(pool, slots, distance, rope, pages=layout))
 
 
-def trace(model: Decoder, kv_dtype: KVType, on_gpu: bool = False, adapted: Sequence[str] = ()) -> Any:
+def trace(
+    model: Decoder, kv_dtype: KVType, on_gpu: bool = False, adapted: Sequence[str] = (), tower: Tower | None = None
+) -> Any:
+    """`tower` only gives `step` its inputs for images. `towers.py` traces its own functions."""
     module = tvm.IRModule()
     logprobs = [_trace_summarize(model)] if on_gpu else _trace_logprobs(model)
-    for part in (trace_step(model, kv_dtype, adapted), trace_head(model), _trace_sample(model, on_gpu), *logprobs):
+    for part in (
+        trace_step(model, kv_dtype, adapted, tower),
+        trace_head(model),
+        _trace_sample(model, on_gpu),
+        *logprobs,
+    ):
         module.update(part)
     for number, group in enumerate(model.groups):
         if isinstance(group.contents, Pages):

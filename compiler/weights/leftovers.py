@@ -1,7 +1,7 @@
 """The tensors of a checkpoint that its config has no place for."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from precast.compiler.checkpoints.base import HEAD, Tensors, plain_name, same_values
@@ -33,14 +33,17 @@ def _require_equal(constant: Constant, checkpoint: Tensors) -> str:
     return name
 
 
-def describe_leftovers(config: dict[str, Any], checkpoint: Tensors) -> Iterator[str]:
+def describe_leftovers(config: dict[str, Any], checkpoint: Tensors, seeing: Collection[Weight] = ()) -> Iterator[str]:
+    """`seeing` are the weights of a tower that the checkpoint holds too."""
     surveyed = survey(config)
-    views = (view for weight in surveyed.model.parts(Weight) for view in find_views(weight, checkpoint))
+    views = (view for weight in (*surveyed.model.parts(Weight), *seeing) for view in find_views(weight, checkpoint))
     used = {name for view in views for name in (view.source, *view.later_shards)}
     used.update(_require_equal(constant, checkpoint) for constant in surveyed.model.parts(Constant))
     left = [name for name in checkpoint.tensors if name not in used and plain_name(name) != HEAD]
-    if any(map(surveyed.is_tower, left)):
+    if (towers := list(filter(surveyed.is_tower, left))) and not seeing:
         yield "The parts for pictures or sound are left out, so the bundle reads only text."
+    elif towers:
+        yield f"The parts for sound, and any that no image needs, are left out, such as {min(towers)}."
     left = [name for name in left if not surveyed.is_tower(name) and not surveyed.skips(name)]
     # AutoGPTQ gave every matrix a bias, of zeros.
     if unknown := [name for name in left if not name.endswith(".bias") or checkpoint.read(name).any()]:

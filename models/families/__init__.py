@@ -36,7 +36,7 @@ _INERT_FIELDS = re.compile(
     r"|rope_theta|(use_)?sliding_window|max_window_layers|no_rope_layer_interval|full_attention_interval|mtp_.*"
 )
 _INERT_TENSORS = re.compile(r"\binv_freq$|\bposition_ids$|^(model\.)?mtp[._]")
-_TOWERS = re.compile(r"^(model\.)?(visual|(vision|audio)_\w+|embed_(vision|audio)|multi_modal_projector)\.")
+_TOWERS = re.compile(r"^(model\.)?(visual|(vision|audio)_\w+|embed_(vision|audio)|multi_modal_projector|connector)\.")
 _OTHER_HEADS = re.compile(r"For\w*(Classification|QuestionAnswering|MaskedLM|Reward|Retrieval|Embedding)")
 
 

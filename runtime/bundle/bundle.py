@@ -91,10 +91,8 @@ class Bundle:
         return {"adapter_pool": np.frombuffer(files[ADAPTERS], np.uint8)} if self.manifest.adapters else {}
 
     def lock_weights(self) -> None:
-        """Read the weights into memory, and keep them there for as long as they are mapped, but for those `on_disk`."""
-        weights = [
-            each for tensor, each in zip(self.manifest.tensors, self.weights(), strict=True) if not tensor.on_disk
-        ]
+        """Read the weights into memory, and keep those that are `resident` there for as long as they are mapped."""
+        weights = [each for tensor, each in zip(self.manifest.tensors, self.weights(), strict=True) if tensor.resident]
         libc = ctypes.CDLL(None, use_errno=True)
         if any(libc.mlock(ctypes.c_void_p(each.ctypes.data), ctypes.c_size_t(each.nbytes)) for each in weights):
             limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from precast.runtime.bundle.images import ImageEncoder
 from precast.runtime.errors import RequestError
 
 FORMAT_VERSION = 2
@@ -90,6 +91,12 @@ class Tensor(Struct, frozen=True, omit_defaults=True):
     size: int
     on_disk: bool = False
     """Whether it is a table so large, and so sparsely read, that a CPU fetches only the rows that it needs."""
+    for_images: bool = False
+    """Whether it is one of the image encoder's, which come last and are not read until an image is."""
+
+    @property
+    def resident(self) -> bool:
+        return not (self.on_disk or self.for_images)
 
 
 class CacheGroup(Struct, frozen=True, omit_defaults=True):
@@ -199,6 +206,8 @@ class TextEncoder(Component, frozen=True, kw_only=True):
 class Components(Struct, frozen=True, omit_defaults=True):
     decoder: Decoder | None = None
     text_encoder: TextEncoder | None = None
+    image_encoder: ImageEncoder | None = None
+    """Beside a decoder."""
 
     def __post_init__(self) -> None:
         if (self.decoder is None) == (self.text_encoder is None):
@@ -268,13 +277,13 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
     @property
     def resident_bytes(self) -> int:
-        """The size of the weights that the device must hold. A GPU cannot leave any on disk."""
-        held = sum(tensor.size for tensor in self.tensors if not tensor.on_disk or self.target.device != "cpu")
+        """The size of the weights that the device must hold. A GPU needs room for all of them."""
+        held = sum(tensor.size for tensor in self.tensors if tensor.resident or self.target.device != "cpu")
         return held + ADAPTER_UNIT * sum(adapter.size for adapter in self.adapters)
 
     def share_read(self, tensor: Tensor) -> float:
         """Return how much of a tensor one token reads. It reads all of a stack that has a matrix for each head."""
-        if tensor.on_disk:
+        if not tensor.resident:
             return 0.0
         return self.decoder.chosen_experts / tensor.shape[0] if ".experts.*." in tensor.name else 1.0
 

@@ -26,6 +26,8 @@ class Capacity:
     weight_bytes: int
     step_tokens: int
     step_sequences: int
+    uncut_step_tokens: int = 0
+    """Where an image's tokens must run in one step: the most that such a step may have."""
     least_bytes: int = 0
     """The least memory that gives this context, weights and working space included."""
     most_bytes: int = 0
@@ -95,7 +97,9 @@ def fit(manifests: list[Manifest], settings: EngineSettings, memory: int) -> Cap
     on_cpu = model.target.device == "cpu"
     step_tokens = _step_tokens(manifests, settings)
     sequences = min(step_tokens, *(manifest.decoder.limits.step_sequences for manifest in manifests))
-    managers = managers_for([group for manifest in manifests for group in manifest.decoder.cache_groups], step_tokens)
+    uncut = encoder.uncut_tokens if (encoder := model.components.image_encoder) else 0
+    groups = [group for manifest in manifests for group in manifest.decoder.cache_groups]
+    managers = managers_for(groups, max(step_tokens, uncut))
     page_tokens = managers[0].page_tokens
     weight_bytes = sum(manifest.resident_bytes for manifest in manifests)
     working_bytes = WORKING_BYTES if on_cpu else GPU_WORKING_BYTES * len(manifests)
@@ -141,6 +145,7 @@ def fit(manifests: list[Manifest], settings: EngineSettings, memory: int) -> Cap
         managers=sized,
         weight_bytes=weight_bytes,
         step_tokens=step_tokens,
+        uncut_step_tokens=limits.step_tokens if uncut else 0,
         step_sequences=min(sequences, *(each.most_sequences for each in sized)),
     )
 

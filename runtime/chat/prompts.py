@@ -17,11 +17,12 @@ from precast.runtime.chat.dialects.lark import either, literal
 from precast.runtime.chat.dialects.learning import learn_dialect
 from precast.runtime.chat.dialects.probes import USER, Shapes, render
 from precast.runtime.chat.fitting import TAGS, fit
-from precast.runtime.chat.messages import Message, Schema, Tool, ToolChoice
+from precast.runtime.chat.images import ImageReader, render_images
+from precast.runtime.chat.messages import Message, Schema, Seen, Tool, ToolChoice
 from precast.runtime.chat.template import ChatTemplate, TemplateLimitError
 from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.errors import RequestError
-from precast.runtime.request import Constraint, Reasoning, Request, Sampling
+from precast.runtime.request import Constraint, Reasoning, Request, Sampling, Tile
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -127,8 +128,15 @@ class Job:
 class Prompter:
     """Turns chats into prompts with one model's template, in its dialect. It may be shared between threads."""
 
-    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, trust_special_tokens: bool = False) -> None:
-        self._template = template
+    def __init__(
+        self,
+        template: ChatTemplate,
+        tokenizer: Tokenizer,
+        trust_special_tokens: bool = False,
+        images: ImageReader | None = None,
+    ) -> None:
+        """`images` is for a model that sees."""
+        self._template, self._images = template, images
         self.dialect = dialect = learn_dialect(template, tokenizer)
         self._shapes = Shapes(template, dialect)
         markers = [*dialect.patterns(), OPTIONAL_TAG]
@@ -136,11 +144,20 @@ class Prompter:
         self._specials = {tokenizer.added[token]: token for token in specials}
         self.stop_tokens = tuple(token for token, name in tokenizer.added.items() if name in dialect.layout.endings)
         written = () if dialect.declares_tools and dialect.call_style else TAGS
+        written = (*written, *(images.markup if images else ()))
         self.encoder = PromptEncoder(template, tokenizer, markers, written, trusting=trust_special_tokens)
 
     def render(self, chat: Chat) -> str:
+        return self._render(self._opened(chat))[0]
+
+    def _opened(self, chat: Chat, salt: str = "") -> Chat:
+        return replace(chat, messages=self._images.open(chat.messages, salt)) if self._images else chat
+
+    def _render(self, chat: Chat) -> tuple[str, list[Seen]]:
+        """Return a chat's prompt, which has a marker for each of its images, and those images in order."""
         dialect = self.dialect
         show = partial(
+            render_images,
             self._template.render,
             add_generation_prompt=chat.add_generation_prompt,
             continue_final_message=chat.continue_final_message,
@@ -168,7 +185,7 @@ class Prompter:
         continues, mode = chat.continue_final_message, chat.tool_choice.mode
         if continues and (schema is not None or mode == "required"):
             raise RequestError("A last message that is continued cannot also fit a schema or be a call.", "messages")
-        text, ids = self.prompt(chat)
+        text, ids, tiles = self._prompt(chat, options.cache_salt)
         reasoning = self.dialect.reasoning_after(text, self._switched(chat).budget())
         if reasoning and continues and not reasoning.opened:
             reasoning = None
@@ -185,7 +202,7 @@ class Prompter:
         if not options.ignore_eos:
             options = replace(options, stop_token_ids=(*options.stop_token_ids, *self.stop_tokens))
         return replace(
-            _job([ids], options, grammar, reasoning),
+            _job([ids], options, grammar, reasoning, tiles),
             # A space that a regex or a grammar asked for is part of the answer, whatever the tokenizer makes of it.
             continues=continues or constrains_text,
             tools=() if mode == "none" else tools,
@@ -211,11 +228,18 @@ class Prompter:
 
     def prompt(self, chat: Chat) -> tuple[str, list[int]]:
         """Return a chat's prompt as text, and as ids."""
+        return self._prompt(chat)[:2]
+
+    def _prompt(self, chat: Chat, salt: str = "") -> tuple[str, list[int], tuple[Tile, ...]]:
+        chat, images, shown = self._opened(chat, str(salt)), self._images, list[Seen]()
 
         def marked(messages: Sequence[Message], tools: Sequence[Tool], variables: Mapping[str, Any]) -> str:
-            return self.render(replace(chat, messages=messages, tools=tools, chat_template_kwargs=variables))
+            text, shown[:] = self._render(replace(chat, messages=messages, tools=tools, chat_template_kwargs=variables))
+            return images.spell_out(text, shown) if images else text
 
-        return self.encoder.encode(marked, chat.messages, chat.tools, chat.chat_template_kwargs)
+        text, ids = self.encoder.encode(marked, chat.messages, chat.tools, chat.chat_template_kwargs)
+        ids, tiles = images.place(ids, shown) if images else (ids, ())
+        return text, ids, tiles
 
 
 def completion_job(prompts: Sequence[Sequence[int]], options: GenerationOptions) -> Job:
@@ -224,7 +248,11 @@ def completion_job(prompts: Sequence[Sequence[int]], options: GenerationOptions)
 
 
 def _job(
-    prompts: Sequence[Sequence[int]], options: GenerationOptions, grammar: str | None, reasoning: Reasoning | None
+    prompts: Sequence[Sequence[int]],
+    options: GenerationOptions,
+    grammar: str | None,
+    reasoning: Reasoning | None,
+    tiles: tuple[Tile, ...] = (),
 ) -> Job:
     stop = options.stop if isinstance(options.stop, list | tuple) else [options.stop]
     if not all(isinstance(each, str) for each in stop):
@@ -236,6 +264,7 @@ def _job(
     requests = [
         Request(
             prompt=prompt,
+            tiles=tiles,
             sampling=options.sampling,
             seed=seed,
             choice=choice,

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.device.arrays import Bytes, Floats, Ints
-from precast.runtime.device.library import NativeLibrary, as_tensor
+from precast.runtime.device.library import NativeLibrary, as_tensor, first_result
 from precast.runtime.errors import BundleError
 from precast.runtime.host.resources import on_huge_pages
 
@@ -33,6 +33,7 @@ class CpuProgram:
     def __init__(self, bundle: Bundle, pages: Sequence[int], threads: int) -> None:
         groups = bundle.manifest.decoder.cache_groups
         self._parameters = bundle.manifest.decoder.functions["step"]
+        self._encoder = bundle.manifest.components.image_encoder
         self._library = library = NativeLibrary(bundle.library_path(), threads)
         self.profile = library.profile
         self._weights = tvm_ffi.convert([as_tensor(weight) for weight in bundle.weights()])
@@ -61,6 +62,15 @@ class CpuProgram:
     def sample(self, logits: Floats, orders: Ints) -> Callable[[], Ints]:
         picks = _as_array(self._sample(logits, orders))
         return lambda: picks
+
+    def image_pool(self, pages: int) -> Any:
+        assert self._encoder
+        return as_tensor(reserve(pages, self._encoder.page_bytes))
+
+    def encode(self, function: str, inputs: Mapping[str, Any]) -> Floats:
+        assert self._encoder
+        arguments = [inputs[name] for name in self._encoder.functions[function]]
+        return _as_array(first_result(self._library.function(function)(*arguments, self._weights)))
 
     def edit_pool(self, function: str, group: int, first: Ints, second: Ints) -> None:
         self._library.function(f"{function}{group}")(self._pools[f"pool{group}"], first, second)

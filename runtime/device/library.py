@@ -26,6 +26,11 @@ def as_tensor(array: NDArray[Any]) -> Any:
     return tvm_ffi.from_dlpack(array.__dlpack__(max_version=(1, 0)))
 
 
+def first_result(returned: Any) -> Any:
+    """A function returns a pool that it has updated too, or TVM would delete the update."""
+    return returned[0] if isinstance(returned, tvm_ffi.Array) else returned
+
+
 def _argument(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return as_tensor(np.ascontiguousarray(value))

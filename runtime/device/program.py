@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Protocol
 
 from precast.runtime.bundle.bundle import Bundle
-from precast.runtime.device.arrays import Bytes, Ints
+from precast.runtime.device.arrays import Bytes, Floats, Ints
 from precast.runtime.errors import SettingsError
 
 if TYPE_CHECKING:
@@ -30,6 +30,9 @@ class Program(Protocol):
         `inputs` has each parameter that the manifest lists, but for the pools and the weights: `token_ids[T]`,
         `positions[T]`, `query_starts[S + 1]`, `kv_lengths[S]`, `output_rows[R]`, and each cache group's indices.
         With adapters, `adapters[T]` and `output_adapters[R]` say where each row's begins in the pool, or are 0.
+
+        With an image encoder, `media_rows[T]` names each token's row of the floats `media[M, features]`, or is 0.
+        A model with M-RoPE has `coordinates[T, 3]`, and one in which an image's tokens see each other has `visible[T]`.
         """
 
     def head(self, hidden: Any) -> Any:
@@ -40,6 +43,12 @@ class Program(Protocol):
 
         A GPU needs no further copy for orders that were among the inputs of the last step, under that name.
         """
+
+    def image_pool(self, pages: int) -> Any:
+        """Return memory for the keys and values of one tile."""
+
+    def encode(self, function: str, inputs: Mapping[str, Any]) -> Floats:
+        """Call a function of the image encoder on some rows, `hidden`. `inputs` may have more than it takes."""
 
     def edit_pool(self, function: str, group: int, first: Ints, second: Ints) -> None:
         """Call a function of a group that can shift, on its pool.

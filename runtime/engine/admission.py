@@ -45,7 +45,19 @@ class Admission:
             check_range("logprobs", request.logprobs, 0, self.top_logprobs)
         check_range("seed", request.seed, -(2**63), 2**64 - 1)
         check_range("choice", request.choice, 0, 2**63 - 1)
+        if request.tiles:
+            self._check_tiles(request)
         if request.adapter != "":
             self._manifest.adapter(request.adapter)
         if not isinstance(request.cache_salt, str):
             raise RequestError("cache_salt must be a string.", "cache_salt")
+
+    def _check_tiles(self, request: Request) -> None:
+        if (encoder := self._manifest.components.image_encoder) is None:
+            raise RequestError(f"{self._manifest.name} reads only text, and the prompt has an image.", "messages")
+        end = 0
+        for tile in request.tiles:
+            sized = 0 < len(tile.pixels) == 3 * tile.tokens * encoder.processing.token_side**2
+            fits = tile.tokens <= (encoder.uncut_tokens or tile.tokens) and end <= tile.start
+            if not (sized and fits and (end := tile.end) < len(request.prompt)):
+                raise RequestError("An image was prepared for another model or another prompt.", "messages")

@@ -14,16 +14,18 @@ from precast.runtime.cache.sequence import Chunk, Move, Sequence
 from precast.runtime.device.arrays import INT32, Ints
 from precast.runtime.device.orders import Order, pack
 from precast.runtime.device.program import Program, open_program
+from precast.runtime.engine.media import MediaInputs
 from precast.runtime.request import Request, Sampling
 
 
 class Executor:
-    def __init__(self, program: Program, decoder: Decoder, cache: Cache) -> None:
+    def __init__(self, program: Program, decoder: Decoder, cache: Cache, media: MediaInputs | None = None) -> None:
         """The program's pools must have the cache's sizes, as `open` gives them."""
         self.program = program
         self.cache = cache
         self.groups = decoder.cache_groups
         self.limits = decoder.limits
+        self._media = media
         self._vocab_size = decoder.vocab_size
         self._adapters = {adapter.name: adapter.start for adapter in decoder.adapters}
         self._names: dict[Manager, list[tuple[str, int]]] = {}
@@ -34,11 +36,12 @@ class Executor:
             names += [(f"{name}{index}", place) for place, name in enumerate(manager.inputs)]
 
     @classmethod
-    def open(cls, bundle: Bundle, cache: Cache, threads: int, device: int | None = None) -> Self:
-        """Load a bundle's code, with a pool for each of its groups in a cache."""
+    def open(cls, bundle: Bundle, cache: Cache, threads: int, device: int | None = None, drafts: bool = False) -> Self:
+        """Load a bundle's code, with a pool for each of its groups in a cache. One that `drafts` sees no image."""
         decoder = bundle.manifest.decoder
         pages = [cache.manager_of(group).pages + 1 for group in decoder.cache_groups]
-        return cls(open_program(bundle, pages, threads, device), decoder, cache)
+        media = MediaInputs(bundle.manifest, blind=drafts) if bundle.manifest.components.image_encoder else None
+        return cls(open_program(bundle, pages, threads, device), decoder, cache, media)
 
     @classmethod
     def for_one_text(cls, bundle: Bundle, tokens: int, threads: int, device: int | None = None) -> Self:
@@ -124,6 +127,8 @@ class Executor:
             # A step has at least one output, needed or not.
             "output_rows": np.frombuffer(rows or array("i", [0]), INT32),
         }
+        if self._media:
+            self._media.add(chunks, inputs)
         if self._adapters:
             # A draft model has none of the large model's adapters, and drafts without them.
             starts = [self._adapters.get(chunk.sequence.request.adapter, 0) for chunk in chunks]

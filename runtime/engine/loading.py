@@ -17,6 +17,7 @@ from precast.runtime.engine.pacing import Pacer
 from precast.runtime.engine.scheduler import Scheduler
 from precast.runtime.engine.speculation import Drafter, DraftModel, PromptLookup
 from precast.runtime.engine.step import EngineCore
+from precast.runtime.engine.tower import Tower
 from precast.runtime.errors import SettingsError
 from precast.runtime.host.resources import available_memory, format_bytes, usable_cores
 from precast.runtime.settings import PROMPT_CACHE_GB, EngineSettings
@@ -62,7 +63,7 @@ def load(bundle: Bundle, settings: EngineSettings, tokenizer: Tokenizer, memory:
     for each in bundles:
         if settings.mlock:
             each.lock_weights()
-        executors.append(Executor.open(each, cache, threads, settings.device))
+        executors.append(Executor.open(each, cache, threads, settings.device, drafts=each is not bundle))
         if gpu:
             self_test.verify(each, executors[-1])
 
@@ -81,6 +82,11 @@ def load(bundle: Bundle, settings: EngineSettings, tokenizer: Tokenizer, memory:
         speculation = f"by {bundles[1].manifest.name}"
     elif settings.speculation and not _cannot_rewind(bundle):
         drafter, speculation = PromptLookup(capacity.step_tokens), "by prompt lookup"
+    tower = None
+    if encoder := manifest.components.image_encoder:
+        tower = Tower(executors[0].program, encoder, decoder.hidden_size, capacity.step_tokens)
+        size = format_bytes(sum(tensor.size for tensor in manifest.tensors if tensor.for_images))
+        notes.append(f"Images   by an encoder of {size}, which is loaded with the first one")
     core = EngineCore(
         scheduler=Scheduler(cache, capacity, Pacer.for_model(manifest)),
         executor=executors[0],
@@ -89,6 +95,7 @@ def load(bundle: Bundle, settings: EngineSettings, tokenizer: Tokenizer, memory:
         stop_tokens=manifest.text.stop_tokens,
         suppress_tokens=manifest.text.suppress_tokens,
         token_bytes=tokenizer.token_bytes,
+        tower=tower,
     )
 
     place = f"GPU {gpu.index} ({gpu.name})" if gpu else f"{threads} thread{'s' * (threads > 1)}"

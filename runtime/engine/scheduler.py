@@ -16,6 +16,7 @@ from precast.runtime.cache.sequence import Batch, Chunk, Move, Sequence
 from precast.runtime.cache.sizing import Capacity
 from precast.runtime.engine.fairness import FairQueue
 from precast.runtime.engine.pacing import LEAST_COST, Pacer
+from precast.runtime.request import Tile
 
 _CALL, _STARTED = attrgetter("call"), attrgetter("started")
 
@@ -107,6 +108,15 @@ class Scheduler:
             for manager in self.cache.managers:
                 while sequence.running and not manager.grow(sequence):
                     self._preempt(0)
+            # Part of an image that cannot be cut is of no use, and would be held while others wait for it too.
+            if sequence.features and (tile := self._uncut_at(sequence, sequence.computed)):
+                while sequence.running and self.cache.extend(sequence, tile.end) < tile.end:
+                    self._preempt(0)
+
+    def _uncut_at(self, sequence: Sequence, position: int) -> Tile | None:
+        """Return the image at a position, if its tokens see each other and so must run together."""
+        tiles = sequence.request.tiles_within(position, position + 1) if self._capacity.uncut_step_tokens else ()
+        return tiles[0] if tiles else None
 
     def _admit(self) -> list[Move]:
         """Start waiting sequences while there is room, or a larger call to take it from. Return the copies to make."""
@@ -190,4 +200,20 @@ class Scheduler:
                 cost -= count * price
         for chunk in chunks.values():
             chunk.stop = min(manager.align(chunk) for manager in self.cache.managers)
-        return list(chunks.values())
+        return self._keep_images_whole(list(chunks.values()), len(decoding))
+
+    def _keep_images_whole(self, chunks: list[Chunk], taken: int) -> list[Chunk]:
+        """End a chunk before an image that cannot be cut. One chunk that begins with it may run on to its end."""
+        if not self._capacity.uncut_step_tokens:
+            return chunks
+        kept, overran = [], False
+        for chunk in chunks:
+            tile = self._uncut_at(chunk.sequence, chunk.stop)
+            overruns = tile is not None and tile.start <= chunk.start
+            if tile:
+                chunk.stop = tile.end if overruns else tile.start
+            fits = taken + chunk.stop - chunk.start <= self._capacity.uncut_step_tokens
+            if fits and not (overruns and overran) and self.cache.extend(chunk.sequence, chunk.stop) == chunk.stop:
+                kept.append(chunk)
+                taken, overran = taken + chunk.stop - chunk.start, overran or overruns
+        return kept

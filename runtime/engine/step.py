@@ -15,6 +15,7 @@ from precast.runtime.device.orders import NOT_FINITE, Order, pack
 from precast.runtime.engine.executor import Executor
 from precast.runtime.engine.scheduler import Scheduler
 from precast.runtime.engine.speculation import Drafter
+from precast.runtime.engine.tower import Tower
 from precast.runtime.errors import GenerationError, PrecastError, RequestError
 from precast.runtime.request import Finish, Logprob, TokenEvent
 from precast.runtime.sampling.remote import RemoteGuide
@@ -58,6 +59,7 @@ class EngineCore:
     stop_tokens: tuple[int, ...]
     suppress_tokens: tuple[int, ...] = ()
     token_bytes: Callable[[int], bytes]
+    tower: Tower | None = None
 
     def __post_init__(self) -> None:
         self.generated_tokens = 0
@@ -102,8 +104,12 @@ class EngineCore:
             self._guides.pop(sequence, None)
             if self.drafter:
                 self.drafter.forget(sequence)
+            if self.tower:
+                self.tower.forget(sequence)
 
     def step(self) -> list[tuple[Sequence, Result]]:
+        for sequence, error in self.tower.advance(self.scheduler.running) if self.tower else ():
+            self._fail(sequence, error, suspect=False)
         self._await_masks()
         started = time.perf_counter()
         batch, inputs = self._schedule()

@@ -91,6 +91,7 @@ class Endpoint:
         try:
             async with self._service.queue.admit() as ticket:
                 body = await self._read_body(ticket)
+                await self._check_text_size(body)
                 watcher = asyncio.create_task(self._watch(ticket))
                 try:
                     async with self._service.registry.use(await self._choose(body)) as running:
@@ -104,17 +105,19 @@ class Endpoint:
 
     async def _read_body(self, ticket: Ticket) -> bytes:
         # Starlette's own limit answers in plain text, where clients expect their protocol's error.
-        too_large = ApiError(413, f"The body is past the limit of {limits.BODY_BYTES:,} bytes.")
+        sees = any("vision" in entry.card.abilities for entry in self._service.registry.entries)
+        most = limits.BODY_BYTES + limits.IMAGE_BYTES * sees
+        too_large = ApiError(413, f"The body is past the limit of {most:,} bytes.")
         request, body = Request(self._scope, self._receive), bytearray()
         declared = request.headers.get("content-length", "")
-        if declared.isdecimal() and int(declared) > limits.BODY_BYTES:
+        if declared.isdecimal() and int(declared) > most:
             raise too_large
         try:
             async with asyncio.timeout(limits.STALL_SECONDS):
                 async for chunk in request.stream():
                     body += chunk
                     self._traffic += len(chunk)
-                    if len(body) > limits.BODY_BYTES:
+                    if len(body) > most:
                         raise too_large
                     self._service.queue.add_bytes(ticket, len(chunk))
         except ClientDisconnect:
@@ -123,6 +126,12 @@ class Endpoint:
             message = f"The body did not arrive within {limits.STALL_SECONDS:g} seconds."
             raise ApiError(408, message, headers={"Connection": "close"}) from None
         return bytes(body)
+
+    async def _check_text_size(self, body: bytes) -> None:
+        if len(body) > limits.BODY_BYTES:
+            size = await self._service.workers.run(lambda: limits.bytes_beside_images(body), len(body))
+            if size > limits.BODY_BYTES:
+                raise ApiError(413, f"Without its images, the body is past the limit of {limits.BODY_BYTES:,} bytes.")
 
     async def _watch(self, ticket: Ticket) -> None:
         """Interrupt the request once its client has gone, or has been dropped for not reading."""

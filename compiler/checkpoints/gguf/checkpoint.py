@@ -1,7 +1,7 @@
 """A GGUF file, or all the parts of a split one, as a checkpoint."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 from precast.compiler.checkpoints.base import StoredTensor
 from precast.compiler.checkpoints.gguf.file import FLOAT_TYPES, Entry, GGUFFile
 from precast.compiler.checkpoints.gguf.metadata import REMEDY, Metadata
-from precast.compiler.checkpoints.gguf.names import list_names, model_name, part_names
+from precast.compiler.checkpoints.gguf.names import list_names, model_name, part_names, projector_beside
+from precast.compiler.checkpoints.gguf.projector import Projector
 from precast.compiler.checkpoints.gguf.vocabulary import Vocabulary
 from precast.compiler.checkpoints.gguf.weights import Entries, find_views
+from precast.compiler.checkpoints.towers import SavedTower
 from precast.models.config import ConfigError
 from precast.models.families import GGUF_FORMS, define
 from precast.models.ops import Weight
@@ -26,10 +28,12 @@ _FILE_TYPES = {kind.value: kind.name.removeprefix("MOSTLY_") for kind in gguf.Ll
 
 
 class GGUFCheckpoint:
-    def __init__(self, path: Path, name: str | None = None) -> None:
+    def __init__(self, path: Path, name: str | None = None, projector: Callable[[], Path | None] | None = None) -> None:
+        """`projector` fetches the mmproj file that comes with it, where that is not simply the one beside it."""
+        self._projector = projector or (lambda: projector_beside(path))
         self.name = name or model_name(path.name).encode(errors="replace").decode()
         parts = _open_parts(path)
-        metadata = parts[0].metadata
+        self._metadata = metadata = parts[0].metadata
         architecture, entries = _architecture(metadata), Entries(_join(parts), metadata)
         try:
             form = GGUF_FORMS[architecture](architecture, metadata.section(architecture), entries)
@@ -53,6 +57,10 @@ class GGUFCheckpoint:
     def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any]:
         """Return some rows of a tensor: floats as they are stored, and blocks decoded to float32."""
         return self._views[name].read(rows)
+
+    def tower(self, mmproj: Path | None = None) -> SavedTower | None:
+        path = mmproj or self._projector()
+        return Projector(path, self.config, self._metadata).saved() if path else None
 
     def stored_size(self, name: str) -> int:
         return self._views[name].size
@@ -122,7 +130,7 @@ def _architecture(metadata: Metadata) -> str:
 def describe_unsupported(architecture: str) -> str:
     """Finish a sentence about a file of another architecture."""
     if architecture == "clip":
-        return "is a vision projector, not a language model. Give the other GGUF file that came with it."
+        return "is a vision projector, not a language model. Give the other GGUF file, and this one to --mmproj."
     return (
         f"has the architecture {architecture[:80]!r}, which is not supported. "
         f"Choose a model of one of these: {', '.join(GGUF_FORMS)}."

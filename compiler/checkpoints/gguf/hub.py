@@ -1,7 +1,7 @@
 """`org/repo:Q4_K_M`: one model among the many files of a repository on the hub."""
 
 from precast.compiler.checkpoints.gguf.checkpoint import GGUFCheckpoint, describe_unsupported
-from precast.compiler.checkpoints.gguf.names import choose_file, list_names, part_names
+from precast.compiler.checkpoints.gguf.names import choose_file, choose_projector, list_names, part_names
 from precast.compiler.checkpoints.hub import HubRepository, open_repository
 from precast.compiler.checkpoints.repository import Repository
 from precast.compiler.progress import Progress
@@ -12,7 +12,8 @@ from precast.runtime.errors import CompileError
 def download_gguf(source: str, revision: str | None, progress: Progress) -> GGUFCheckpoint:
     repository, parts = find_gguf(source, revision, progress)
     first, *_ = map(repository.fetch, parts)
-    return GGUFCheckpoint(first, source)
+    projector = choose_projector(repository.files, parts[0])
+    return GGUFCheckpoint(first, source, lambda: repository.fetch(projector) if projector else None)
 
 
 def find_gguf(source: str, revision: str | None, progress: Progress) -> tuple[Repository, list[str]]:

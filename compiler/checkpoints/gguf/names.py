@@ -13,6 +13,8 @@ _PART = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>\d{5})(?P<suffix>\.gguf)", 
 _TAG = re.compile(r"(?:^|[-._])((?:UD-)?(?:[IT]?Q\d\w*|B?FP?(?:16|32)|[MN][XV]FP4\w*))$", re.IGNORECASE)
 # A vision projector, an importance matrix and a draft model lie beside a model, under the same tags.
 _COMPANION = re.compile(r"mmproj|^(mtp|eagle3|dflash|dspark)-|imatrix\.gguf$|^imatrix", re.IGNORECASE)
+_PROJECTOR_TAGS = [re.compile(rf"[-._]{tag}\b", re.IGNORECASE) for tag in ("F16", "BF16", "Q8_0", "F32")]
+"""In order of preference."""
 
 
 def is_gguf_file(path: str | os.PathLike[str]) -> bool:
@@ -67,6 +69,26 @@ def choose_file(files: Collection[str], tag: str, location: str) -> str:
     if matches:
         raise CompileError(f"{location} has several {tag} files. After the colon, give one of {', '.join(matches)}.")
     raise CompileError(f"{location} has no {tag} file. After the colon, give one of {', '.join(offered)}.")
+
+
+def choose_projector(files: Collection[str], model: str) -> str | None:
+    """Return the mmproj file that is named for a model, or else one named for none if there is no other model."""
+
+    def stem(file: str) -> str:
+        name = _TAG.sub("", re.sub(r"(?i)[-._]?mmproj", "", model_name(PurePosixPath(file).name)))
+        return re.sub(r"^model$", "", name.strip("-._").lower())
+
+    def rank(file: str) -> tuple[bool, int, str]:
+        return not stem(file), next((at for at, tag in enumerate(_PROJECTOR_TAGS) if tag.search(file)), 9), file
+
+    fitting = {stem(model), *([""] if {stem(model)}.issuperset(map(stem, model_files(files))) else [])}
+    found = (file for file in files if re.search(r"(?i)mmproj[^/]*\.gguf$", file) and stem(file) in fitting)
+    return min(found, key=rank, default=None)
+
+
+def projector_beside(path: Path) -> Path | None:
+    chosen = choose_projector([file.name for file in path.parent.glob("*.[gG][gG][uU][fF]")], path.name)
+    return path.with_name(chosen) if chosen and path.suffix.lower() == ".gguf" else None
 
 
 def describe_choices(files: Collection[str], hub_id: str | None) -> str | None:

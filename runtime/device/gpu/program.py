@@ -13,6 +13,7 @@ from precast.runtime.device.arrays import Bytes, Ints
 from precast.runtime.device.gpu.cuda import Graph
 from precast.runtime.device.gpu.device import Device, DeviceArray
 from precast.runtime.device.gpu.logits import DeviceLogits
+from precast.runtime.device.gpu.tower import GpuTower
 from precast.runtime.device.gpu.transfers import Inputs, fetch
 from precast.runtime.device.library import NativeLibrary
 from precast.runtime.device.orders import most_words
@@ -23,7 +24,7 @@ NARROWEST_TABLE = 64
 
 
 class GpuProgram:
-    """A `Program` that takes all of its memory when it is made."""
+    """A `Program` that takes all of its memory when it is made, but for what images need."""
 
     def __init__(self, bundle: Bundle, pages: Sequence[int], threads: int, device: Device) -> None:
         decoder, self.device = bundle.manifest.decoder, device
@@ -40,14 +41,19 @@ class GpuProgram:
             self._edits = {name: self._function(name) for name in names}
         except RuntimeError as error:
             raise device.refuse("has no room to work in", error) from None
-        self._weights = tvm_ffi.convert([device.upload(weight).tensor for weight in bundle.weights()])
+        held = zip(bundle.manifest.tensors, bundle.weights(), strict=True)
+        weights = [device.upload(weight[:1] if tensor.for_images else weight).tensor for tensor, weight in held]
+        self._weights, self._tower = tvm_ffi.convert(weights), GpuTower(bundle, self._library, device, weights)
+        self.image_pool, self.encode = self._tower.pool, self._tower.encode
         self.pools = [
             device.allocate((count, group.page_bytes), "uint8") for count, group in zip(pages, groups, strict=True)
         ]
         self._pools = {f"pool{group}": pool.tensor for group, pool in enumerate(self.pools)}
         self._pools |= {name: device.upload(values).tensor for name, values in bundle.constants().items()}
+        if encoder := bundle.manifest.components.image_encoder:
+            self._pools["media"] = device.upload(np.zeros((1, len(encoder.outputs) * decoder.hidden_size), "f4")).tensor
         table_size = limits.step_sequences * _padded_width(math.ceil(limits.context / groups[0].page_tokens))
-        row_bytes = 4 * (limits.step_tokens + 1)
+        row_bytes = 4 * (3 if "coordinates" in self._parameters else 1) * (limits.step_tokens + 1)
         names = [name for name in self._parameters if name not in self._pools]
         orders = {"orders": 4 * most_words(limits.head_rows, decoder.vocab_size)}
         self._inputs = Inputs(
@@ -65,7 +71,7 @@ class GpuProgram:
     def step(self, inputs: Mapping[str, Ints]) -> DeviceArray:
         """Queue one copy and the launches, and return without waiting for them."""
         size = next((size for size in self._graph_tokens if size >= len(inputs["token_ids"])), None)
-        if size is None:
+        if size is None or len(inputs.get("media", ())) > 1:
             return DeviceArray(self.device, self._step(*self._upload(inputs)))
 
         padded = _pad_step(inputs, size)
@@ -128,7 +134,9 @@ class GpuProgram:
 
     def _upload(self, inputs: Mapping[str, Ints]) -> list[Any]:
         """Return the arguments of a step. Any orders come last, so their size moves no other input."""
-        places = self._inputs.send(inputs)
+        places = self._inputs.send({name: values for name, values in inputs.items() if name != "media"})
+        if len(inputs.get("media", ())) > 1:
+            places["media"] = self._tower.place("media", inputs["media"])
         self._orders = inputs.get("orders"), places.get("orders")
         arguments = self._pools | {name: place.tensor for name, place in places.items()}
         return [*(arguments[name] for name in self._parameters), self._weights]
@@ -148,15 +156,19 @@ def _pad_step(inputs: Mapping[str, Ints], size: int) -> dict[str, Ints]:
     starts[: len(bounds)] = bounds
     padded = {"query_starts": starts, "kv_lengths": _pad(lengths, size, 1)}
     for name, values in inputs.items():
-        if name == "orders":
+        if name in ("orders", "media"):
             padded[name] = values
+        elif name == "visible":
+            padded[name] = _pad(values, size, 1)
         elif name not in padded:
             padded[name] = _pad_table(values, size) if _is_table(name) else _pad(values, size)
     return padded
 
 
 def _pad(values: Ints, size: int, fill: int = 0) -> Ints:
-    return values if len(values) == size else np.concatenate([values, np.full(size - len(values), fill, np.int32)])
+    if len(values) == size:
+        return values
+    return np.concatenate([values, np.full((size - len(values), *values.shape[1:]), fill, np.int32)])
 
 
 def _padded_width(pages: int) -> int:
