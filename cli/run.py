@@ -11,12 +11,13 @@ import webencodings
 from precast.cli.conversation import Conversation, repl
 from precast.cli.engine_options import engine_options
 from precast.cli.options import model_options, resolve_model, trust_option
+from precast.cli.sampling_options import sampling_options, take_sampling
 from precast.runtime.bundle.files import Contents
 from precast.runtime.device.gpu.presence import idle_gpu_hint
 from precast.runtime.errors import RequestError
 from precast.runtime.model import Model
 from precast.runtime.options import Options
-from precast.runtime.request import FALLBACK_TEMPERATURE, Sampling
+from precast.runtime.request import FALLBACK_TEMPERATURE
 from precast.runtime.settings import EngineSettings
 
 
@@ -36,16 +37,7 @@ from precast.runtime.settings import EngineSettings
 @click.option("--max-tokens", type=click.IntRange(min=1), metavar="N", help="Most tokens of an answer.")
 @click.option("--stop", multiple=True, metavar="TEXT", help="End an answer before this text. May be repeated.")
 @click.option("--seed", type=int, metavar="N", help="The same seed gives the same answer.  [default: random]")
-@click.option("--temperature", type=float, help="0 always picks the likeliest token.  [default: the model's, or 0.6]")
-@click.option("--top-k", type=int, help="Keep this many of the likeliest tokens. 0 keeps all.")
-@click.option("--top-p", type=float, help="Keep the likeliest tokens up to this total probability.")
-@click.option("--min-p", type=float, help="Drop tokens less likely than this share of the likeliest.")
-@click.option("--typical-p", type=float, help="Keep the most typical tokens up to this total probability.")
-@click.option("--repetition-penalty", type=float, help="Above 1, lowers tokens of the prompt and the answer.")
-@click.option("--presence-penalty", type=float, help="Lowers each token of the answer once.")
-@click.option("--frequency-penalty", type=float, help="Lowers a token for each time that the answer has it.")
-@click.option("--dry-multiplier", type=float, help="Above 0, lowers tokens that would lengthen a repeat.")
-@click.option("--xtc-probability", type=float, help="The chance of passing over the likeliest tokens.")
+@sampling_options
 @click.option("-v", "--verbose", is_flag=True, help="Say what was loaded, and each answer's speed and seed.")
 @trust_option
 @engine_options
@@ -62,12 +54,12 @@ def command(
     """Answer PROMPT, or start a chat when there is none.
 
     MODEL is a bundle, a Hugging Face id or a folder of safetensors. A PROMPT of - is read from standard input.
-    Sampling flags that are left out take the model's own defaults.
+    Sampling flags that are left out take the model's own defaults, or else a temperature of 0.6.
     """
     source = {name: value for name, value in flags.items() if name not in Options.__optional_keys__}
     options = {name: value for name, value in flags.items() if name not in source and value is not None}
     # A mistyped value is refused before a model is downloaded and compiled.
-    Sampling(**{field.name: options[field.name] for field in dataclasses.fields(Sampling) if field.name in options})
+    take_sampling(dict(options))
     if len(adapters := source["adapters"]) > 1:
         raise click.UsageError("run answers with one --adapter. `precast serve` and `precast batch` take several.")
     if adapters:

@@ -29,6 +29,12 @@ def test_flag_beats_variable_which_beats_the_file(tmp_path, monkeypatch):
     assert {name: value for name, value in parsed("--port=3").items() if name in expected} == expected
 
 
+def test_path_in_a_file_starts_from_its_folder_and_a_hub_id_stays(tmp_path):
+    (tmp_path / "sql").mkdir()
+    (config := tmp_path / "a.toml").write_text('adapter = ["a=sql", "b=org/name"]')
+    assert parsed(f"--config={config}")["adapters"] == {"a": str(tmp_path / "sql"), "b": "org/name"}
+
+
 def test_port_that_kubernetes_sets_is_passed_over(monkeypatch):
     monkeypatch.setenv("PRECAST_PORT", "tcp://10.0.0.1:80")
     assert parsed()["port"] == 8080
