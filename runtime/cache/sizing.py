@@ -138,10 +138,11 @@ def fit(manifests: list[Manifest], settings: EngineSettings, memory: int) -> Cap
     sized = budget.divide(pages)
     context = settings.max_context or min(limits.context, pages * page_tokens)
     least_pages = -(-(settings.kv_cache_tokens or context) // page_tokens)
+    full_bytes = sum(each.least_bytes(0) + (each.pages - each.sized(0).pages) * each.page_bytes for each in sized)
     return Capacity(
         context=context,
         least_bytes=weight_bytes + working_bytes + sum(each.least_bytes(least_pages) for each in managers),
-        most_bytes=weight_bytes + working_bytes + sum(each.pages * each.page_bytes for each in sized),
+        most_bytes=weight_bytes + working_bytes + full_bytes,
         managers=sized,
         weight_bytes=weight_bytes,
         step_tokens=step_tokens,
