@@ -107,7 +107,9 @@ def _describe_components(contents: Contents) -> Iterator[tuple[str, str]]:
         defaults = ", ".join(f"{name} {value}" for name, value in manifest.text.sampling_defaults.items())
         yield "Sampling", defaults or "no defaults of its own"
     if encoder := manifest.components.text_encoder:
-        yield "Vectors", encoder.describe()
+        yield "Scores" if encoder.scores else "Vectors", encoder.describe()
+        if encoder.text.prompts:
+            yield "Prompts", ", ".join(f"{name} {text!r}" for name, text in encoder.text.prompts.items())
 
 
 def _describe_dialect(source: str, contents: Contents) -> str:

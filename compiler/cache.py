@@ -36,6 +36,7 @@ from precast.runtime.host import processor
 FOLDER_VARIABLE = "PRECAST_CACHE"
 ENTRY_NAME = re.compile(r"[\w.-]+-[0-9a-f]{10}", re.ASCII)
 SUFFIXES = (".json", ".jinja", ".safetensors")
+_MODULE_FILES = ("*/config.json", "[0-9]*_*/model.safetensors")
 
 
 class Origin(msgspec.Struct, frozen=True):
@@ -274,6 +275,8 @@ def _disk_state(source: Path) -> str | None:
         elif source.is_dir():
             paths = [file for file in source.iterdir() if file.suffix in SUFFIXES]
             paths += source.glob("additional_chat_templates/*.jinja")
+            if (source / "modules.json").exists() or (source / "1_Pooling").exists():
+                paths += (file for pattern in _MODULE_FILES for file in source.glob(pattern))
         else:
             paths = [source.with_name(name) for name in part_names(source.name)]
             paths += filter(None, [projector_beside(source)])
@@ -285,7 +288,7 @@ def _disk_state(source: Path) -> str | None:
 
 def _encoder_files(root: Path) -> list[Path]:
     """External data may have any name, so only what is plainly something else is left out."""
-    found = (file for pattern in ("*", "onnx/*", "*/config.json") for file in root.glob(pattern))
+    found = (file for pattern in ("*", "onnx/*", *_MODULE_FILES) for file in root.glob(pattern))
     return [file for file in found if file.is_file() and file.suffix not in (".log", ".md", ".out", ".py", ".txt")]
 
 

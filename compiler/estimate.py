@@ -9,7 +9,7 @@ import msgspec
 
 from precast.compiler.checkpoints import is_gguf, is_hub_id, locate
 from precast.compiler.checkpoints.base import StoredTensor
-from precast.compiler.checkpoints.encoders import encoder_file, find_encoder
+from precast.compiler.checkpoints.encoders import EncoderCheckpoint, encoder_file, find_encoder
 from precast.compiler.checkpoints.gguf.checkpoint import GGUFCheckpoint
 from precast.compiler.checkpoints.gguf.hub import find_gguf
 from precast.compiler.checkpoints.gguf.names import list_names
@@ -18,14 +18,18 @@ from precast.compiler.checkpoints.quantized.schemes import FP8, Scheme
 from precast.compiler.checkpoints.repository import LocalFolder, Repository, optional_json, read_json
 from precast.compiler.checkpoints.transformers import Description, TransformersCheckpoint, refuse_other_things
 from precast.compiler.formats import BITS, FLOAT_TYPES, packed_size
+from precast.compiler.graph.encoding import CPU_CONTEXT
 from precast.compiler.graph.tracing import cache_groups, limits
 from precast.compiler.options import DEFAULT_KV_DTYPE
 from precast.compiler.progress import SILENT
 from precast.compiler.weights.tensors import choose_format
 from precast.compiler.weights.views import find_views
+from precast.models.encoders import define_encoder
 from precast.models.families import define
 from precast.models.layers.decoder import Decoder
+from precast.models.layers.encoder import Encoder
 from precast.models.ops import Weight
+from precast.models.recipe import RECIPE
 from precast.runtime.bundle.manifest import Quantization
 from precast.runtime.cache.groups import managers_for
 from precast.runtime.cache.sizing import DEFAULT_CACHE_TOKENS, WORKING_BYTES
@@ -72,6 +76,9 @@ def estimate(source: str, revision: str | None = None) -> Estimate:
     if isinstance(found, Path) and is_gguf(found):
         return _from_gguf(GGUFCheckpoint(found))
     if encoder := encoder_file(found) if isinstance(found, Path) else find_encoder(found):
+        if isinstance(encoder, EncoderCheckpoint):
+            dtype = _declared_type(encoder.config, "float32")
+            return _from_declared(encoder.name, encoder.notes, encoder.config, encoder.model, encoder.scheme, dtype)
         encoder.refuse_decoder_config()
         return Estimate(encoder.repository.name, [f"It is a text encoder, whose operators are inside {encoder.file}."])
     assert not isinstance(found, Path)
@@ -85,15 +92,24 @@ def estimate(source: str, revision: str | None = None) -> Estimate:
 
 def _from_config(repository: Repository, config: dict[str, Any]) -> Estimate:
     description = Description(repository, config)
-    model, scheme = description.survey.model, description.scheme
+    model, dtype = description.survey.model, _declared_type(config, "bfloat16")
+    return _from_declared(repository.name, description.notes, config, model, description.scheme, dtype)
+
+
+def _declared_type(config: dict[str, Any], default: str) -> str:
     holders = (config, config["text_config"] if isinstance(config.get("text_config"), dict) else {})
     declared = (holder.get(name) for holder in holders for name in ("dtype", "torch_dtype"))
-    dtype = next((str(each) for each in declared if each in FLOAT_TYPES.values()), "bfloat16")
+    return next((str(each) for each in declared if each in FLOAT_TYPES.values()), default)
+
+
+def _from_declared(
+    name: str, notes: list[str], config: dict[str, Any], model: Decoder | Encoder, scheme: Scheme | None, dtype: str
+) -> Estimate:
     stored, size = {}, 0.0
     for weight in model.parts(Weight):
         stored[weight], bits = _declared(weight, scheme, dtype)
         size += math.prod(weight.shape) * bits / 8
-    found = Estimate(repository.name, description.notes, stored_as=scheme.name if scheme else dtype)
+    found = Estimate(name, notes, stored_as=scheme.name if scheme else dtype)
     return _with_sizes(found, config, model, stored.__getitem__, round(size))
 
 
@@ -114,18 +130,28 @@ def _declared(weight: Weight, scheme: Scheme | None, dtype: str) -> tuple[Stored
 def _from_gguf(file: GGUFCheckpoint) -> Estimate:
     found = Estimate(file.name, [], stored_as=f"GGUF, {file.quantization or 'floats'}")
     size = sum(map(file.stored_size, file.tensors))
-    return _with_sizes(found, file.config, define(file.config), lambda each: find_views(each, file)[0].stored, size)
+    model = (define_encoder if RECIPE in file.config else define)(file.config)
+    return _with_sizes(found, file.config, model, lambda each: find_views(each, file)[0].stored, size)
 
 
 def _with_sizes(
-    found: Estimate, config: dict[str, Any], model: Decoder, stored: Callable[[Weight], StoredTensor], size: int
+    found: Estimate,
+    config: dict[str, Any],
+    model: Decoder | Encoder,
+    stored: Callable[[Weight], StoredTensor],
+    size: int,
 ) -> Estimate:
-    weights, context = {weight: stored(weight) for weight in model.parts(Weight)}, model.config.context
-    managers = managers_for(list(cache_groups(model, DEFAULT_KV_DTYPE)), limits(model).step_tokens)
-    caches = {
-        tokens: sum(each.least_bytes(-(-tokens // each.page_tokens)) for each in managers)
-        for tokens in sorted({min(each, context) for each in (SHORT_CONTEXT, DEFAULT_CACHE_TOKENS)})
-    }
+    weights = {weight: stored(weight) for weight in model.parts(Weight)}
+    if isinstance(model, Encoder):
+        context, vocabulary = min(model.body.context, CPU_CONTEXT), model.body.vocab_size
+        caches = {context: 0}
+    else:
+        context, vocabulary = model.config.context, model.config.vocab_size
+        managers = managers_for(list(cache_groups(model, DEFAULT_KV_DTYPE)), limits(model).step_tokens)
+        caches = {
+            tokens: sum(each.least_bytes(-(-tokens // each.page_tokens)) for each in managers)
+            for tokens in sorted({min(each, context) for each in (SHORT_CONTEXT, DEFAULT_CACHE_TOKENS)})
+        }
     sizes = []
     for quant in get_args(Quantization):
         packed = {
@@ -133,7 +159,7 @@ def _with_sizes(
             for weight, tensor in weights.items()
         }
         total, resident = sum(packed.values()), sum(size for weight, size in packed.items() if weight.role != "table")
-        disk = total + LIBRARY_BYTES + TOKENIZER_BYTES_A_TOKEN * model.config.vocab_size
+        disk = total + LIBRARY_BYTES + TOKENIZER_BYTES_A_TOKEN * vocabulary
         sizes.append(
             Size(quant, total, disk, {tokens: resident + WORKING_BYTES + cache for tokens, cache in caches.items()})
         )

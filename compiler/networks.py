@@ -3,18 +3,20 @@
 A network is plain data, so that it can be handed to the processes that build libraries.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import msgspec
 from msgspec.structs import replace
 
 from precast.compiler.options import DEFAULT_KV_DTYPE
+from precast.models.recipe import RECIPE, Normalize, Recipe
 from precast.runtime.bundle.files import Contents
-from precast.runtime.bundle.manifest import GRAPH, Components, Decoder, KVType, TextEncoder
+from precast.runtime.bundle.manifest import GRAPH, Components, Decoder, EncoderText, KVType, Pooling, TextEncoder
 from precast.runtime.errors import BundleError, CompileError
 
 if TYPE_CHECKING:
     from precast.models.layers.decoder import Decoder as DecoderModel
+    from precast.models.layers.encoder import Encoder as EncoderModel
     from precast.models.towers.tower import Tower
 
 
@@ -83,34 +85,83 @@ class DecoderNetwork(msgspec.Struct, frozen=True, tag=True):
         return {}
 
 
-class OnnxNetwork(msgspec.Struct, frozen=True, tag=True):
-    """A text encoder's ONNX graph, without the weights that our kernels read."""
-
-    graph: bytes
-    encoder: TextEncoder
-
-    def with_cache(self, kv_dtype: KVType) -> "OnnxNetwork":
+class _Encoder(msgspec.Struct, frozen=True):
+    def with_cache(self, kv_dtype: KVType) -> NoReturn:
         raise CompileError("The model is an encoder, which has no KV cache. Leave out --kv-dtype.")
-
-    def trace(self, device: str) -> Any:
-        from precast.compiler.checkpoints.onnx.lower import trace_encoder
-
-        return trace_encoder(self.graph, self.encoder.limits.context)
-
-    def describe(self, device: str) -> Components:
-        if device != "cpu":
-            raise CompileError("The model is an encoder, and encoders have no GPU kernels. Give a CPU as --target.")
-        return Components(text_encoder=self.encoder)
 
     def notes(self) -> list[str]:
         return []
 
     def files(self) -> dict[str, bytes]:
         """What a bundle keeps beside its config, for its libraries to be rebuilt from."""
+        return {}
+
+
+class EncoderNetwork(_Encoder, frozen=True, tag=True):
+    """An encoder of `models/`, as its config and the recipe there describe it."""
+
+    config: dict[str, Any]
+    text: EncoderText
+    lowercase: bool
+
+    def define(self) -> "EncoderModel":
+        from precast.models.encoders import define_encoder
+
+        return define_encoder(self.config)
+
+    def trace(self, device: str) -> Any:
+        from precast.compiler.graph.encoding import limits, trace_encoder
+
+        model = self.define()
+        return trace_encoder(model.forward, limits(model.body.context, device))
+
+    def describe(self, device: str) -> Components:
+        from precast.compiler.graph.encoding import FUNCTIONS, limits
+
+        # Tracing finds the layers that cannot run in an encoder.
+        self.trace(device)
+        model, recipe = self.define(), Recipe.of(self.config)
+        encoder = TextEncoder(
+            vocab_size=model.body.vocab_size,
+            hidden_size=model.body.hidden_size,
+            limits=limits(model.body.context, device),
+            functions=FUNCTIONS,
+            pooling=cast(tuple[Pooling, ...], model.pooling),
+            normalize=recipe.modules[-1:] == (Normalize(),),
+            lowercase=self.lowercase,
+            output_size=model.dimensions,
+            scores=recipe.score is not None,
+            token_types=model.body.token_types,
+            text=self.text,
+        )
+        return Components(text_encoder=encoder)
+
+
+class OnnxNetwork(_Encoder, frozen=True, tag=True):
+    """A text encoder's ONNX graph, without the weights that our kernels read."""
+
+    graph: bytes
+    encoder: TextEncoder
+
+    def trace(self, device: str) -> Any:
+        from precast.compiler.checkpoints.onnx.lower import trace_graph
+
+        return trace_graph(self.graph, self.encoder)
+
+    def describe(self, device: str) -> Components:
+        from precast.compiler.graph.encoding import FUNCTIONS
+
+        if device != "cpu":
+            raise CompileError(
+                "Its ONNX graph has operators with no GPU kernels. Give a CPU as --target, or its safetensors."
+            )
+        return Components(text_encoder=replace(self.encoder, functions=FUNCTIONS))
+
+    def files(self) -> dict[str, bytes]:
         return {GRAPH: self.graph}
 
 
-Network = DecoderNetwork | OnnxNetwork
+Network = DecoderNetwork | EncoderNetwork | OnnxNetwork
 
 
 def network_of(contents: Contents) -> Network:
@@ -118,6 +169,8 @@ def network_of(contents: Contents) -> Network:
     manifest = contents.manifest
     if manifest.components.text_encoder is None:
         return DecoderNetwork(manifest.config, manifest.main.kv_dtype or DEFAULT_KV_DTYPE)
+    if RECIPE in manifest.config and GRAPH not in contents.files:
+        return EncoderNetwork(manifest.config, manifest.text_encoder.text, manifest.text_encoder.lowercase)
     if GRAPH not in contents.files:
         raise BundleError(f"{contents.path} is damaged: it has no {GRAPH}. Copy it again, or compile the model again.")
     return OnnxNetwork(bytes(contents.files[GRAPH]), manifest.text_encoder)

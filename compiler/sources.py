@@ -11,16 +11,17 @@ from typing import TYPE_CHECKING, Any, cast
 from msgspec.structs import replace
 
 from precast.compiler.checkpoints import is_gguf, open_checkpoint
-from precast.compiler.checkpoints.base import Checkpoint, with_fields
-from precast.compiler.checkpoints.encoders import EncoderRepository
+from precast.compiler.checkpoints.base import Checkpoint, Tensors, with_fields
+from precast.compiler.checkpoints.encoders import EncoderCheckpoint, EncoderRepository
 from precast.compiler.checkpoints.lora import Adapter, MergedCheckpoint
 from precast.compiler.checkpoints.quantized.schemes import Scheme
 from precast.compiler.checkpoints.towers import SavedTower
 from precast.compiler.checkpoints.transformers import TransformersCheckpoint
-from precast.compiler.networks import DecoderNetwork, Network, OnnxNetwork, network_of
+from precast.compiler.networks import DecoderNetwork, EncoderNetwork, Network, OnnxNetwork, network_of
 from precast.compiler.options import DEFAULT_QUANT, Calibration, choose_calibration
 from precast.compiler.progress import Progress
 from precast.models.config import IMAGES, LONG_CONTEXT, ConfigError
+from precast.models.recipe import RECIPE
 from precast.runtime.bundle import storage
 from precast.runtime.bundle.files import Contents
 from precast.runtime.bundle.manifest import TOKENIZER, Quantization, Tensor, Text
@@ -28,6 +29,7 @@ from precast.runtime.errors import BundleError, CompileError
 
 if TYPE_CHECKING:
     from precast.compiler.checkpoints.gguf.checkpoint import GGUFCheckpoint
+    from precast.models.ops import Weight
 
 COPY_BYTES = 1 << 24
 
@@ -187,13 +189,64 @@ class GGUFSource(CheckpointSource):
         return tensors
 
 
-class OnnxSource(Source):
-    quantization: Quantization
+class _Uncalibrated(Source):
+    """An encoder's weights, each of which is encoded by itself."""
 
+    _stored: Tensors
+    _weights: "list[Weight]"
+    _quant: Quantization
+
+    def plan(self) -> tuple[Tensor, ...]:
+        from precast.compiler.weights.tensors import plan_tensor
+
+        return tuple(plan_tensor(weight, self._stored, self._quant) for weight in self._weights)
+
+    def encode(self, tensors: Sequence[Tensor]) -> Iterator[memoryview]:
+        from precast.compiler.weights.tensors import encode_tensor
+
+        for weight, tensor in zip(self._weights, tensors, strict=True):
+            yield from (piece.ravel().data for piece in encode_tensor(weight, self._stored, tensor))
+
+
+class EncoderSource(_Uncalibrated):
+    def __init__(
+        self, checkpoint: "EncoderCheckpoint | GGUFCheckpoint", quant: Quantization | None, progress: Progress
+    ) -> None:
+        from precast.models.ops import Weight
+
+        self._stored = self._checkpoint = checkpoint
+        self._quant, self._progress = quant or DEFAULT_QUANT["text_encoder"], progress
+        self.name, self.config = checkpoint.name, checkpoint.config
+        self.text = Text((), checkpoint.text.special_tokens, {})
+        self.tokenizer_json, self.chat_template = checkpoint.tokenizer_json, checkpoint.chat_template
+        self.quantization = (self._quant == "none" and checkpoint.quantization) or self._quant
+        lowercase = isinstance(checkpoint, EncoderCheckpoint) and checkpoint.lowercases
+        self.network = EncoderNetwork(checkpoint.config, checkpoint.encoder_text, lowercase)
+        self._weights = self.network.define().parts(Weight)
+
+    def plan(self) -> tuple[Tensor, ...]:
+        from precast.compiler.weights.conversions import describe_conversions, describe_lost_codes
+        from precast.compiler.weights.leftovers import describe_unknown
+        from precast.compiler.weights.views import find_views
+
+        checkpoint, weights, tensors = self._checkpoint, self._weights, super().plan()
+        if isinstance(checkpoint, EncoderCheckpoint):
+            unused = checkpoint.unused({view.source for weight in weights for view in find_views(weight, checkpoint)})
+            notes = [*describe_unknown(unused, checkpoint), *describe_lost_codes(checkpoint, weights, tensors)]
+        else:
+            planned = zip(weights, tensors, strict=True)
+            notes = list(describe_conversions(checkpoint, checkpoint, planned, asked=self._quant != "none"))
+        for note in checkpoint.notes + notes:
+            self._progress.warn(note)
+        return tensors
+
+
+class OnnxSource(_Uncalibrated):
     def __init__(self, repository: EncoderRepository, quant: Quantization | None) -> None:
         repository.refuse_decoder_config()
         self.name, self.config = repository.repository.name, repository.config
-        self.quantization, self.tokenizer_json = quant or DEFAULT_QUANT["text_encoder"], repository.tokenizer_json()
+        self.quantization = self._quant = quant or DEFAULT_QUANT["text_encoder"]
+        self.tokenizer_json = repository.tokenizer_json()
         from precast.compiler.checkpoints.onnx.graph import EncoderGraph
         from precast.runtime.chat.tokenizer import Tokenizer
 
@@ -201,19 +254,8 @@ class OnnxSource(Source):
             tokens = Tokenizer(self.tokenizer_json).size
         except BundleError as error:
             repository.refuse(f"cannot be compiled. {error}")
-        self._graph = EncoderGraph(repository, tokens)
-        self.network = OnnxNetwork(self._graph.skeleton, self._graph.encoder)
-
-    def plan(self) -> tuple[Tensor, ...]:
-        from precast.compiler.weights.tensors import plan_tensor
-
-        return tuple(plan_tensor(weight, self._graph, self.quantization) for weight in self._graph.weights)
-
-    def encode(self, tensors: Sequence[Tensor]) -> Iterator[memoryview]:
-        from precast.compiler.weights.tensors import encode_tensor
-
-        for weight, tensor in zip(self._graph.weights, tensors, strict=True):
-            yield from (piece.ravel().data for piece in encode_tensor(weight, self._graph, tensor))
+        self._stored = graph = EncoderGraph(repository, tokens)
+        self.network, self._weights = OnnxNetwork(graph.skeleton, graph.encoder), graph.weights
 
 
 class BundleSource(Source):
@@ -264,12 +306,14 @@ def open_source(
     chosen = choose_calibration(quant, calibration)
     adapter = None if lora is None else Adapter(lora, progress)
     checkpoint = open_checkpoint(source, revision, progress)
-    if isinstance(checkpoint, EncoderRepository):
+    if isinstance(checkpoint, EncoderRepository) or RECIPE in checkpoint.config:
         if isinstance(chosen, Path):
-            checkpoint.refuse("is an encoder, whose weights are not calibrated. Leave out --calibration.")
+            raise CompileError(f"{source} is an encoder, whose weights are not calibrated. Leave out --calibration.")
         if adapter or long_context:
-            checkpoint.refuse("is an encoder. Leave out --lora and --long-context, which are for models that generate.")
-        return OnnxSource(checkpoint, quant)
+            raise CompileError(f"{source} is an encoder. Leave out --lora and --long-context, which are for decoders.")
+        if isinstance(checkpoint, EncoderRepository):
+            return OnnxSource(checkpoint, quant)
+        return EncoderSource(cast("EncoderCheckpoint | GGUFCheckpoint", checkpoint), quant, progress)
     merged = MergedCheckpoint(checkpoint, adapter) if adapter else checkpoint
     opened: CheckpointSource
     find: Callable[[], SavedTower | None]

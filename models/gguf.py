@@ -35,6 +35,8 @@ class GGUFForm:
     model_type: ClassVar[str]
     permutes_heads = False
     """Whether the converter interleaves the halves of each query and key head, for ggml's form of RoPE."""
+    may_see_ahead = False
+    """Whether it is an encoder's form, in which a token may attend to those after it."""
     names_like: ClassVar[str | None] = None
     """An architecture with the same tensor names, where the `gguf` package does not know this one."""
     names: ClassVar[Mapping[str, str]] = {}
@@ -54,8 +56,9 @@ class GGUFForm:
         self.experts = keys.count("expert_count", 0, least=0)
         if self.experts > MAX_EXPERTS:
             raise keys.refuse("expert_count", f"at most {MAX_EXPERTS}")
-        if not keys.flag("attention.causal", True):
-            raise ConfigError("It is an encoder, whose tokens see those after them. For embeddings, use an ONNX model.")
+        self.causal = keys.flag("attention.causal", True)
+        if not (self.causal or self.may_see_ahead or keys.count("pooling_type", 0, least=0)):
+            raise ConfigError("It is an encoder, whose tokens see those after them, and it states no pooling.")
         self.qkv_bias = any(f"blk.0.{name}.bias" in tensors for name in ("attn_q", "attn_qkv"))
 
     def config(self) -> Config:

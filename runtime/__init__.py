@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from precast.runtime.model import Model
     from precast.runtime.options import Options
     from precast.runtime.request import Logprob
-    from precast.runtime.results import Completion, Stream, ToolCall
+    from precast.runtime.results import Completion, Ranked, Stream, ToolCall
 
 __all__ = [
     "BundleError",
@@ -32,6 +32,7 @@ __all__ = [
     "Model",
     "Options",
     "PrecastError",
+    "Ranked",
     "RequestError",
     "SettingsError",
     "Stream",

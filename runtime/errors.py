@@ -49,10 +49,10 @@ class ContextLengthError(RequestError):
 class InputLengthError(ContextLengthError):
     """An encoder's input is longer than its context."""
 
-    def __init__(self, tokens: int, context: int, label: str) -> None:
+    def __init__(self, tokens: int, context: int, label: str, field: str) -> None:
         super().__init__(tokens, context)
-        self.args = (f"{label} has {tokens} tokens, but the context holds {context}. Split it into shorter texts.",)
-        self.field = "input"
+        remedy = "Split it into shorter texts, or set truncate."
+        self.args, self.field = (f"{label} has {tokens} tokens, but the context holds {context}. {remedy}",), field
 
 
 class GenerationError(PrecastError):

@@ -24,7 +24,7 @@ from precast.runtime.chat.infill import Infiller
 from precast.runtime.chat.prompts import Job, Prompter, completion_job
 from precast.runtime.chat.template import ChatTemplate
 from precast.runtime.engine.components import LoadedModel
-from precast.runtime.engine.embedder import is_one_input
+from precast.runtime.engine.encoder_inputs import Reading, is_one_input
 from precast.runtime.engine.step import Result
 from precast.runtime.errors import BundleError, CompileError, PrecastError, RequestError
 from precast.runtime.options import (
@@ -38,7 +38,7 @@ from precast.runtime.options import (
     refuse_chat_options,
 )
 from precast.runtime.request import check_range
-from precast.runtime.results import Completion, Reader, Stream
+from precast.runtime.results import Completion, Ranked, Reader, Stream, rank
 from precast.runtime.settings import EngineSettings
 
 Prompt = str | Sequence[int]
@@ -180,11 +180,40 @@ class Model(contextlib.AbstractContextManager["Model"]):
     def stream_chat(self, messages: Messages, **options: Unpack[Options]) -> Stream:
         return self._stream(self._call(self._chat_job, messages, False, None, None, options))
 
-    def embed(self, inputs: Prompt | Sequence[Prompt]) -> NDArray[np.float32]:
-        """Return an encoder's vector for a text or a list of token ids, or a row for each of a list of those."""
-        embedder = self._loaded.embedder
-        vectors = [embedder.embed(ids) for ids in list(embedder.prepare_all(inputs))]
-        return vectors[0] if is_one_input(inputs) else np.array(vectors, np.float32).reshape(-1, embedder.dimensions)
+    def embed(
+        self,
+        inputs: Prompt | Sequence[Prompt],
+        *,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        truncate: bool | int = False,
+        dimensions: int | None = None,
+    ) -> NDArray[np.float32]:
+        """Return an encoder's vector for a text or a list of token ids, or a row for each of a list of those.
+
+        `truncate` cuts an input at the model's own length, or at a number of tokens. Otherwise a long one is refused.
+        """
+        embedder, reading = self._loaded.embedder(), Reading(prompt=prompt, prompt_name=prompt_name, truncate=truncate)
+        embedder.check_dimensions(dimensions)
+        rows = embedder.run(list(embedder.reader.texts(inputs, reading)), dimensions)
+        return rows[0] if is_one_input(inputs) else rows
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        top_n: int | None = None,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        truncate: bool | int = False,
+    ) -> list[Ranked]:
+        """Return the index and a reranker's score of each document, or of the `top_n` best, best first."""
+        reranker = self._loaded.embedder(scores=True)
+        if top_n is not None:
+            check_range("top_n", top_n, 1, 2**31 - 1)
+        reading = Reading(prompt=prompt, prompt_name=prompt_name, truncate=truncate)
+        return rank(reranker.run(list(reranker.reader.pairs(query, documents, reading))), top_n)
 
     @overload
     async def agenerate(self, prompt: Prompt, *, n: None = None, **options: Unpack[Options]) -> Completion: ...

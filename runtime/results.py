@@ -11,10 +11,24 @@ from typing import Any, Literal
 from precast.runtime.chat.answers import Answer
 from precast.runtime.chat.prompts import Job
 from precast.runtime.chat.tokenizer import Tokenizer
+from precast.runtime.device.arrays import Floats
 from precast.runtime.engine.engine import Engine
 from precast.runtime.request import Logprob, TokenEvent
 
 _ONE_WAY = "A stream is read either with `for` or with `async for`, and not with both."
+
+
+@dataclass(frozen=True, slots=True)
+class Ranked:
+    index: int
+    """The document's place in the list that was given."""
+    score: float
+
+
+def rank(scores: Floats, top_n: int | None) -> list[Ranked]:
+    """Best first, and equal scores in the order of their documents."""
+    ranked = (Ranked(index, score) for index, score in enumerate(scores.ravel().tolist()))
+    return sorted(ranked, key=lambda each: -each.score)[:top_n]
 
 
 @dataclass(frozen=True, slots=True)

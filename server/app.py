@@ -18,7 +18,7 @@ from precast.server.http.access import Access, Guard
 from precast.server.http.endpoint import Endpoint, Post, Service, require_health
 from precast.server.http.queue import RequestQueue, shutting_down
 from precast.server.metrics import Metrics, Monitor
-from precast.server.protocols import anthropic, chat, completions, embeddings, infill, responses, tokens
+from precast.server.protocols import anthropic, chat, completions, embeddings, infill, rerank, responses, tokens
 from precast.server.protocols.fields import Document
 from precast.server.registry import Choice, Registry
 from precast.server.served import EngineClient, Remote
@@ -45,6 +45,8 @@ _POST_ROUTES = {
     "/infill": Post(infill.create, "completion"),
     "/apply-template": Post(chat.apply_template, "completion"),
     "/v1/embeddings": Post(embeddings.create, "embedding"),
+    "/v1/rerank": Post(rerank.create, "rerank"),
+    "/v2/rerank": Post(rerank.create, "rerank"),
     "/tokenize": Post(tokens.tokenize),
     "/detokenize": Post(tokens.detokenize),
 }

@@ -14,7 +14,9 @@ from precast.runtime.chat.infill import Infiller
 from precast.runtime.chat.prompts import Prompter
 from precast.runtime.chat.template import ChatTemplate
 from precast.runtime.chat.tokenizer import Tokenizer
-from precast.runtime.engine.pooling import Vector
+from precast.runtime.device.arrays import Floats
+from precast.runtime.engine.components import NO_RERANKER
+from precast.runtime.engine.encoder_inputs import Reading
 from precast.runtime.errors import RequestError
 from precast.runtime.request import EngineStats, Request, Sampling, TokenEvent
 from precast.server import limits
@@ -22,22 +24,24 @@ from precast.server import limits
 Ability = Literal["completion", "chat", "tools", "reasoning", "vision", "embedding", "rerank"]
 
 _LACKING: dict[Ability, str] = {
-    "completion": "is an encoder, and generates no text. Use /v1/embeddings.",
-    "embedding": "generates text, and gives no embeddings. Serve an ONNX encoder.",
+    "completion": "is an encoder, and generates no text. Use /v1/embeddings, or /v1/rerank for a reranker.",
+    "embedding": "generates text or reranks, and gives no embeddings. Serve an embedding model.",
+    "rerank": NO_RERANKER,
 }
 """The refusal for each ability that a route needs."""
 
 
 def abilities_of(manifest: Manifest, dialect: Dialect | None) -> tuple[Ability, ...]:
     """Return what a model can do. `dialect` is None where it has no chat template."""
-    generates = manifest.components.decoder is not None
+    generates, encoder = manifest.components.decoder is not None, manifest.components.text_encoder
     has: dict[Ability, object] = {
         "completion": generates,
         "chat": generates and dialect,
         "tools": generates and dialect and dialect.declares_tools,
         "reasoning": generates and dialect and dialect.reasoning,
         "vision": dialect and manifest.components.image_encoder,
-        "embedding": manifest.components.text_encoder,
+        "embedding": encoder and not encoder.scores,
+        "rerank": encoder and encoder.scores,
     }
     return tuple(ability for ability, present in has.items() if present)
 
@@ -136,11 +140,14 @@ class ServedModel:
 
 class EmbeddingRequest(NamedTuple):
     inputs: str | Sequence[Any]
-    dimensions: int | None
+    reading: Reading
+    dimensions: int | None = None
+    query: str | None = None
+    """With one, the inputs are a reranker's documents, and each row is a score."""
 
 
 class Embeddings(NamedTuple):
-    vectors: list[Vector]
+    rows: Floats
     tokens: int
 
 
@@ -161,7 +168,7 @@ class EngineClient(Protocol):
         """Yield an answer's tokens. Closing the generator cancels the request."""
 
     async def embed(self, request: EmbeddingRequest) -> Embeddings:
-        """Return a vector for each input. All are checked before any is run."""
+        """Return a row for each input. All are checked before any is run."""
 
     def stats(self) -> EngineStats: ...
 

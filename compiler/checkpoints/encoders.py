@@ -1,49 +1,115 @@
-"""Finding an encoder in a repository, and reading what sentence-transformers' files say about it."""
+"""Finding an encoder in a repository: as safetensors where its family is known, and otherwise as an ONNX graph."""
 
-import json
 import re
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn, get_args
+from typing import Any, NoReturn
 
-from precast.compiler.checkpoints import encoder_root
+from msgspec.structs import replace
+
+from precast.compiler.checkpoints import encoder_root, pairs
+from precast.compiler.checkpoints.base import HEAD, Offer, plain_name
+from precast.compiler.checkpoints.gguf.names import list_names
+from precast.compiler.checkpoints.quantized.schemes import read_scheme
 from precast.compiler.checkpoints.repository import LocalFolder, Repository, holds, optional_json, read_text
-from precast.compiler.checkpoints.transformers import INDEX, WHOLE
-from precast.models.config import is_whole
-from precast.runtime.bundle.manifest import Pooling
+from precast.compiler.checkpoints.safetensors import SafetensorsFile
+from precast.compiler.checkpoints.sentence import MODULE_WEIGHTS, MODULES, SentenceFiles
+from precast.compiler.checkpoints.transformers import INDEX, READ_HERE, WHOLE, Safetensors, refuse_other_things
+from precast.models.config import ConfigError, is_whole
+from precast.runtime.bundle.manifest import Text
 from precast.runtime.errors import CompileError
 
 DEFAULT_CONTEXT = 512
 MAX_CONTEXT = 8192
-"""Attention keeps the scores of 16 queries on the stack, and a graph's own mask may be tokens by tokens."""
+"""Of an ONNX graph, whose own mask may be tokens by tokens."""
 
 USUAL_FILES = ("model.onnx", "onnx/model.onnx")
 
-# In the order in which sentence-transformers joins them.
-_POOLING_FLAGS: dict[str, Pooling] = {
-    "cls_token": "cls",
-    "max_tokens": "max",
-    "mean_tokens": "mean",
-    "mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
-    "weightedmean_tokens": "weightedmean",
-    "lasttoken": "lasttoken",
-}
+_ENCODER_TYPES = ("bert", "roberta", "xlm-roberta", "camembert", "mpnet", "modernbert")
+_BASE_MODEL = re.compile(r"^(bert|roberta|mpnet|model)\.")
+_UNUSED = re.compile(r"^(cls|pooler|lm_head|head|decoder|classifier|score)\.|_ids$|inv_freq$")
+"""The heads for other tasks, and buffers."""
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """What a repository states about the step from tokens to one vector."""
+class EncoderCheckpoint(Safetensors):
+    """An encoder's safetensors, with those of its modules. Its config holds its recipe."""
 
-    pooling: tuple[Pooling, ...] | None
-    normalize: bool
-    other_modules: tuple[str, ...]
-    """Steps such as `Dense`, whose weights only the graph can bring."""
+    def __init__(self, repository: Repository) -> None:
+        # These take a second to import, which an ONNX model that is refused should not wait for.
+        from precast.models.encoders import survey_encoder
+
+        refuse_other_things(repository)
+        self._files = files = SentenceFiles(repository)
+        config = optional_json(repository, "config.json") | files.config_overrides()
+        try:
+            recipe = files.recipe(config, "ForSequenceClassification" in architectures(config))
+            _require_one_result(config, states_pooling=bool(files.pooling))
+            self.config = recipe.added_to(config)
+            self.model, unread = survey_encoder(self.config)
+        except ConfigError as error:
+            raise CompileError(f"Cannot compile {repository.name}. {error}") from None
+        super().__init__(repository, read_scheme(repository, config))
+        self.quantization = self.scheme.name if self.scheme and self.scheme.has_codes else None
+        self.lowercases, self.encoder_text = files.lowercases, files.text()
+        self.text = Text((), self.tokenizer.special_tokens, {})
+        self.notes = self.tokenizer.notes + files.notes()
+        if unread := [path for path in unread if path not in READ_HERE]:
+            self.notes.append(f"These fields of config.json are not read: {list_names(unread, 40)}.")
+        if "adapter_config.json" in repository.files:
+            self.notes.append(f"{self.name} has an adapter beside its weights, which is not applied. Merge it first.")
+        self._choose_template(scores=recipe.score is not None, by_logits="LogitScore" in files.kinds)
+
+    def _choose_template(self, scores: bool, by_logits: bool) -> None:
+        chat = self.encoder_text.chat
+        if scores and pairs.reads_pairs(self.chat_template):
+            chat = chat or not holds(self._repository, MODULES)
+        elif scores and self.config["model_type"] == "qwen3" and (by_logits or "qwen3-reranker" in self.name.lower()):
+            self.chat_template, chat = pairs.pair_template(pairs.QWEN3), True
+        elif chat and (scores or not self.chat_template):
+            self._refuse("has no chat template that reads its inputs, which its settings call for. Copy that file too.")
+        self.encoder_text = replace(self.encoder_text, chat=chat)
+        self.chat_template = self.chat_template if chat else None
+
+    def unused(self, used: set[str]) -> list[str]:
+        return [name for name in self.tensors if name not in used and not _UNUSED.search(name)]
+
+    def _renamed(self, offers: dict[str, Offer]) -> dict[str, Offer]:
+        """A model that is saved with a head has a prefix before its other tensors, and a bare one has none."""
+        from precast.models.ops import Weight
+
+        names = (weight.part_of[0] if weight.part_of else weight.name for weight in self.model.parts(Weight))
+        wanted = {_bare(name): name for name in names}
+        offers = {wanted.get(_bare(name), name): offer for name, offer in offers.items()}
+        # Of two tied matrices, some tools save only the head.
+        if HEAD in offers and (table := wanted.get("embed_tokens.weight")) and self.config.get("tie_word_embeddings"):
+            offers.setdefault(table, offers[HEAD])
+        for kind, folder in self._files.modules:
+            if kind in ("Dense", "LayerNorm"):
+                file = SafetensorsFile(self._repository.fetch(f"{folder}/{MODULE_WEIGHTS}"))
+                offers |= {f"{folder}/{name}": file.offer(name) for name in file.tensors}
+        return offers
+
+
+def _bare(name: str) -> str:
+    """The first checkpoints of BERT have TensorFlow's names for the weights of a norm."""
+    return _BASE_MODEL.sub("", plain_name(name)).replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+
+
+def _require_one_result(config: dict[str, Any], states_pooling: bool) -> None:
+    if states_pooling:
+        return
+    if found := re.search(r"\w*For(TokenClassification|QuestionAnswering|MultipleChoice)", architectures(config)):
+        raise ConfigError(f"It is a {found[0]:.80}, which gives neither embeddings nor a reranker's scores.")
+    labels = len(names) if isinstance(names := config.get("id2label"), dict) else config.get("num_labels", 2)
+    if "ForSequenceClassification" in architectures(config) and labels != 1:
+        raise ConfigError(f"It is a classifier of {labels!r:.20} labels, and a reranker has one. Choose another model.")
 
 
 class EncoderRepository:
+    """An ONNX graph, and the files beside it."""
+
     def __init__(self, repository: Repository, file: str) -> None:
         self.repository, self.file = repository, file
-        self.config = self._json("config.json")
+        self.config, self.sentence = self._json("config.json"), SentenceFiles(repository)
 
     def tokenizer_json(self) -> str:
         if not holds(self.repository, "tokenizer.json"):
@@ -52,9 +118,6 @@ class EncoderRepository:
                 "transformers' AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)."
             )
         return read_text(self.repository.fetch("tokenizer.json"))
-
-    def lowercases(self) -> bool:
-        return self._json("sentence_bert_config.json").get("do_lower_case") == 1
 
     def context(self, counts_from_padding: bool) -> int:
         """RoBERTa and its kin number positions from one past the padding token, and so lose a few."""
@@ -71,19 +134,6 @@ class EncoderRepository:
             self.refuse(f"has a context of {positions} tokens. Correct max_position_embeddings in config.json.")
         return int(min(positions, MAX_CONTEXT))
 
-    def recipe(self) -> Recipe:
-        if not holds(self.repository, "modules.json"):
-            stated = holds(self.repository, "1_Pooling/config.json")
-            return Recipe(self._pooling("1_Pooling") if stated else None, True, ())
-        try:
-            listed = json.loads(read_text(self.repository.fetch("modules.json")))
-            folders = {module["type"].rpartition(".")[2]: str(module["path"]) for module in listed}
-        except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
-            self.refuse("has a modules.json that is not a list of modules. Correct it, or fetch it again.")
-        pooling = self._pooling(folders["Pooling"]) if "Pooling" in folders else None
-        others = tuple(name for name in folders if name not in ("Transformer", "Pooling", "Normalize"))
-        return Recipe(pooling, "Normalize" in folders, others)
-
     def refuse_decoder_config(self) -> None:
         if generates_text(self.config):
             self.refuse_decoder()
@@ -96,19 +146,6 @@ class EncoderRepository:
 
     def refuse(self, problem: str) -> NoReturn:
         raise CompileError(f"{self.repository.location} {problem}") from None
-
-    def _pooling(self, folder: str) -> tuple[Pooling, ...]:
-        file = f"{folder}/config.json"
-        if not re.fullmatch(r"\w[\w .-]*", folder) or not holds(self.repository, file):
-            self.refuse(f"lacks {file}, which states its pooling. Download or copy that file too.")
-        config = self._json(file)
-        stated = config.get("pooling_mode") or [
-            mode for flag, mode in _POOLING_FLAGS.items() if config.get(f"pooling_mode_{flag}")
-        ]
-        modes = stated if isinstance(stated, list) else [stated]
-        if not modes or any(mode not in get_args(Pooling) for mode in modes):
-            self.refuse(f"states the pooling {stated!r} in {file}. Choose from {', '.join(get_args(Pooling))}.")
-        return tuple(modes)
 
     def _json(self, file: str) -> dict[str, Any]:
         return optional_json(self.repository, file)
@@ -129,18 +166,45 @@ def encoder_file(path: Path) -> EncoderRepository:
     return EncoderRepository(repository, path.absolute().relative_to(root).as_posix())
 
 
-def find_encoder(repository: Repository) -> EncoderRepository | None:
-    """Many decoders have an ONNX export beside their safetensors, which are then the ones to compile."""
+def find_encoder(repository: Repository) -> EncoderCheckpoint | EncoderRepository | None:
+    """Safetensors come first, unless they cannot be compiled or only the graph beside them can say how to pool."""
+    graph = _find_graph(repository)
+    if "config.json" in repository.files and _is_encoder(repository, beside_graph=bool(graph)):
+        try:
+            return EncoderCheckpoint(repository)
+        except CompileError:
+            if graph is None or "ForSequenceClassification" in architectures(graph.config):
+                raise
+    if graph and len(files := _graph_files(repository)) > 1 and not generates_text(graph.config):
+        graph.refuse(f"has several ONNX files ({', '.join(files[:5])}). Give the path of the float32 one on disk.")
+    return graph
+
+
+def _is_encoder(repository: Repository, beside_graph: bool) -> bool:
+    config = optional_json(repository, "config.json")
+    if beside_graph and not _has_safetensors(repository):
+        return False
+    if "ForSequenceClassification" in architectures(config) or holds(repository, "1_Pooling/config.json"):
+        return MODULES in repository.files or not generates_text(config)
+    if beside_graph:
+        return MODULES in repository.files and {"Pooling", "LogitScore"} & {*SentenceFiles(repository).kinds} != set()
+    both_ways = config.get("model_type") == "gemma3_text" and config.get("use_bidirectional_attention")
+    return MODULES in repository.files or config.get("model_type") in _ENCODER_TYPES or bool(both_ways)
+
+
+def _has_safetensors(repository: Repository) -> bool:
+    return WHOLE in repository.files or INDEX in repository.files
+
+
+def _graph_files(repository: Repository) -> list[str]:
     usual = [file for file in USUAL_FILES if holds(repository, file)]
-    files = usual[:1] or sorted(file for file in repository.files if file.endswith(".onnx"))
-    if not files:
+    return usual[:1] or sorted(file for file in repository.files if file.endswith(".onnx"))
+
+
+def _find_graph(repository: Repository) -> EncoderRepository | None:
+    """Many decoders have an ONNX export beside their safetensors, which are then the ones to compile."""
+    if not (files := _graph_files(repository)):
         return None
     found = EncoderRepository(repository, files[0])
-    if WHOLE in repository.files or INDEX in repository.files:
-        if generates_text(found.config) or not architectures(found.config):
-            return None
-    elif generates_text(found.config):
-        return found
-    if len(files) > 1:
-        found.refuse(f"has several ONNX files ({', '.join(files[:5])}). Give the path of the float32 one on disk.")
-    return found
+    is_spare = _has_safetensors(repository) and (generates_text(found.config) or not architectures(found.config))
+    return None if is_spare else found

@@ -1,5 +1,6 @@
 """A model as transformers saves it: JSON files beside safetensors. No code that comes with it is ever run."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -11,7 +12,7 @@ from precast.compiler.checkpoints.base import HEAD, Offer, StoredTensor, plain_n
 from precast.compiler.checkpoints.gguf.names import describe_choices, list_names
 from precast.compiler.checkpoints.quantized import mlx
 from precast.compiler.checkpoints.quantized.layouts import Layouts
-from precast.compiler.checkpoints.quantized.schemes import read_scheme
+from precast.compiler.checkpoints.quantized.schemes import Scheme, read_scheme
 from precast.compiler.checkpoints.repository import (
     LocalFolder,
     Repository,
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 
 WHOLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-_READ_HERE = ("quantization_config", "compression_config", "quantization", "transformers_weights")
+READ_HERE = ("quantization_config", "compression_config", "quantization", "transformers_weights")
 
 
 class Description:
@@ -44,36 +45,27 @@ class Description:
             self.survey: Survey = survey(config)
         except ConfigError as error:
             raise CompileError(f"Cannot compile {repository.name}. {error}") from None
-        if "modules.json" in repository.files:
-            problem = "is an embedding model of sentence-transformers (it has a modules.json). Give its ONNX export."
-            raise refusal(repository, problem)
         self.scheme = read_scheme(repository, config)
-        elsewhere = generation.FIELDS.union(_READ_HERE)
+        elsewhere = generation.FIELDS.union(READ_HERE)
         unread = [path for path in self.survey.unread_fields if path.removeprefix("text_config.") not in elsewhere]
         self.notes = [f"These fields of config.json are not read: {list_names(unread, 40)}."] if unread else []
         if self.scheme and self.scheme.narrows_activations:
             self.notes.append("Only its weights' quantization is followed, and none of activations or the KV cache.")
 
 
-class TransformersCheckpoint:
-    def __init__(self, repository: Repository) -> None:
-        """Of several causes for a refusal, the one that no other file could mend comes first."""
-        self._repository, self.name = repository, repository.name
-        refuse_other_things(repository)
-        self.config = optional_json(repository, "config.json")
-        self.description = Description(repository, self.config)
+class Safetensors(ABC):
+    """A repository's tokenizer and weights."""
+
+    def __init__(self, repository: Repository, scheme: Scheme | None) -> None:
+        self._repository, self.name, self.scheme = repository, repository.name, scheme
         self._weights_file = _find_weights(repository)
         if "tokenizer.json" not in repository.files:
             self._refuse(
                 "has no tokenizer.json. Copy it from the base model, or write it with "
                 "transformers' AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)."
             )
-        tokenizer = SavedTokenizer(repository)
-        self.tokenizer_json, self.chat_template = tokenizer.json, tokenizer.chat_template
-        self.text, notes = generation.read_generation(repository, self.config, tokenizer)
-        self.notes = self.description.notes + tokenizer.notes + notes
-        if "adapter_config.json" in repository.files:
-            self.notes.append(describe_unapplied(repository))
+        self.tokenizer = SavedTokenizer(repository)
+        self.tokenizer_json, self.chat_template = self.tokenizer.json, self.tokenizer.chat_template
 
     @cached_property
     def tensors(self) -> Mapping[str, StoredTensor]:
@@ -87,17 +79,13 @@ class TransformersCheckpoint:
 
     @cached_property
     def _offers(self) -> dict[str, Offer]:
-        scheme, model = self.description.scheme, self.description.survey.model
-        if scheme:
-            offers = Layouts(self._homes, scheme, self.name).offers()
-        else:
-            offers = {name: file.offer(name) for name, file in self._homes.items()}
-        offers = mlx.restore(offers, self.config["model_type"])
-        # Of two tied matrices, some tools save only the head.
-        plain = {plain_name(name): name for name in offers}
-        if model.config.tied_head and HEAD in plain and model.embedding.name not in plain:
-            offers[model.embedding.name] = offers.pop(plain[HEAD])
-        return offers
+        if self.scheme:
+            return self._renamed(Layouts(self._homes, self.scheme, self.name).offers())
+        return self._renamed({name: file.offer(name) for name, file in self._homes.items()})
+
+    @abstractmethod
+    def _renamed(self, offers: dict[str, Offer]) -> dict[str, Offer]:
+        """Return the stored tensors under the model's names."""
 
     @cached_property
     def _homes(self) -> dict[str, SafetensorsFile]:
@@ -123,6 +111,28 @@ class TransformersCheckpoint:
 
     def _refuse(self, problem: str) -> NoReturn:
         raise refusal(self._repository, problem) from None
+
+
+class TransformersCheckpoint(Safetensors):
+    def __init__(self, repository: Repository) -> None:
+        """Of several causes for a refusal, the one that no other file could mend comes first."""
+        refuse_other_things(repository)
+        self.config = optional_json(repository, "config.json")
+        self.description = Description(repository, self.config)
+        super().__init__(repository, self.description.scheme)
+        self.text, notes = generation.read_generation(repository, self.config, self.tokenizer)
+        self.notes = self.description.notes + self.tokenizer.notes + notes
+        if "adapter_config.json" in repository.files:
+            self.notes.append(describe_unapplied(repository))
+
+    def _renamed(self, offers: dict[str, Offer]) -> dict[str, Offer]:
+        model = self.description.survey.model
+        offers = mlx.restore(offers, self.config["model_type"])
+        # Of two tied matrices, some tools save only the head.
+        plain = {plain_name(name): name for name in offers}
+        if model.config.tied_head and HEAD in plain and model.embedding.name not in plain:
+            offers[model.embedding.name] = offers.pop(plain[HEAD])
+        return offers
 
 
 def refuse_other_things(repository: Repository) -> None:

@@ -3,7 +3,7 @@
 from typing import Generic
 
 from precast.compiler.kernels.builder import Address, BaseBuilder, Expr, size
-from precast.models.ops import CachelessAttention
+from precast.models.ops import CachelessAttention, Pool
 
 
 class AttentionTensors(Generic[Address]):
@@ -25,6 +25,22 @@ class AttentionTensors(Generic[Address]):
         ]
         self.biases = [builder.tensor("bias", shape, "float32") for shape in shapes]
         self.outputs = builder.tensor("outputs", (tokens, self.width), "float32")
+
+
+class NumberingTensors(Generic[Address]):
+    def __init__(self, builder: BaseBuilder[Address]) -> None:
+        tokens = size("tokens")
+        self.ids = builder.tensor("ids", (tokens,), "int32")
+        self.starts, self.sequences = declare_starts(builder)
+        self.positions = builder.tensor("positions", (tokens,), "int32")
+
+
+class PoolTensors(Generic[Address]):
+    def __init__(self, builder: BaseBuilder[Address], op: Pool) -> None:
+        self.inputs = builder.tensor("inputs", (size("tokens"), op.width), "float32")
+        self.starts, self.sequences = declare_starts(builder)[0], size("sequences")
+        self.firsts = builder.tensor("firsts", (self.sequences,), "int32")
+        self.outputs = builder.tensor("outputs", (self.sequences, op.width * len(op.modes)), "float32")
 
 
 def declare_starts(builder: BaseBuilder[Address]) -> tuple[Address, Expr]:

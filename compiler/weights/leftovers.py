@@ -45,6 +45,10 @@ def describe_leftovers(config: dict[str, Any], checkpoint: Tensors, seeing: Coll
     elif towers:
         yield f"The parts for sound, and any that no image needs, are left out, such as {min(towers)}."
     left = [name for name in left if not surveyed.is_tower(name) and not surveyed.skips(name)]
+    yield from describe_unknown(left, checkpoint)
+
+
+def describe_unknown(left: list[str], checkpoint: Tensors) -> Iterator[str]:
     # AutoGPTQ gave every matrix a bias, of zeros.
     if unknown := [name for name in left if not name.endswith(".bias") or checkpoint.read(name).any()]:
         kinds = sorted({re.sub(r"\.\d+\.", ".*.", name) for name in unknown}) if len(unknown) > 4 else sorted(unknown)

@@ -21,7 +21,7 @@ GGUF_FORMS: dict[str, type[GGUFForm]] = {
     name: form for module in _MODULES for name, form in getattr(module, "GGUF_FORMS", {}).items()
 }
 
-_INERT_FIELDS = re.compile(
+INERT_FIELDS = re.compile(
     # What saved the model, and how transformers runs it.
     r"_.*|model_type|architectures|auto_map|.*_version|unsloth.*|(torch_)?dtype|use_cache|cache_implementation|ep_size"
     r"|(attn|experts)_implementation|output_.*|return_dict|pretraining_tp|torchscript|use_bfloat16|id2label|label2id"
@@ -71,7 +71,7 @@ def survey(config: Mapping[str, Any]) -> Survey:
             raise ConfigError(
                 f"The model's config has {path}, which its family does not support. Choose another model."
             )
-    unread = [path for path, name in names.items() if not (_INERT_FIELDS.fullmatch(name) or re.fullmatch(own, name))]
+    unread = [path for path, name in names.items() if not (INERT_FIELDS.fullmatch(name) or re.fullmatch(own, name))]
     return Survey(model, unread, getattr(family, "skipped_tensors", None))
 
 
@@ -99,6 +99,6 @@ def _family(config: Mapping[str, Any]) -> Any:
     if not isinstance(family, str) or family not in FAMILIES:
         raise ConfigError(
             f"The architecture {family!r} (model_type in config.json) is not supported. "
-            f"Choose a model of one of these: {', '.join(FAMILIES)}. For a text encoder, give its ONNX export."
+            f"Choose a model of one of these: {', '.join(FAMILIES)}. An encoder of another kind needs its ONNX export."
         )
     return FAMILIES[family]

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import relax
 
-from precast.models.ops.declaration import Op, Tensor, Weight, width_of
+from precast.models.ops.declaration import Op, Tensor, Weight, rows_of, width_of
+from precast.models.ops.rows import scale, take_rows, unit_norm
 
 
 @dataclass(frozen=True)
@@ -58,3 +59,31 @@ def cacheless_attention(
     tables = [relative.table, relax.const(np.array(relative.buckets, np.int32))] if relative else []
     op = CachelessAttention(heads, kv_heads, head_size, scale or head_size**-0.5, before, after, sizes)
     return op([queries, keys, values, starts, *tables], queries.ty)
+
+
+class NumberTokens(Op, frozen=True):
+    padding: int | None
+
+
+def number_tokens(tokens: Tensor, starts: Tensor, padding: int | None = None) -> Tensor:
+    """Return each token's position. RoBERTa's count from one past a `padding` token, which takes its own id."""
+    return NumberTokens(padding)([tokens, starts], tokens.ty)
+
+
+class Pool(Op, frozen=True):
+    width: int
+    modes: tuple[str, ...]
+
+
+def pool(x: Tensor, starts: Tensor, firsts: Tensor, modes: tuple[str, ...]) -> Tensor:
+    """Make one row of each sequence's rows from its `firsts` on, in each of sentence-transformers' modes."""
+    if modes == ("cls",):
+        # A pass then spares the other rows most of the last layer.
+        return take_rows(x, firsts)
+    return Pool(width_of(x), modes)([x, starts, firsts], rows_of(firsts, width_of(x) * len(modes)))
+
+
+def normalize(x: Tensor) -> Tensor:
+    """Scale each row to unit length. One of zeros stays so."""
+    width = width_of(x)
+    return scale(unit_norm(x, width, 1e-24 / width), width**-0.5)

@@ -129,6 +129,10 @@ def soft_cap(x: Formula, cap: float) -> Formula:
     return tanh(x * (1 / cap)) * cap
 
 
+def relu(x: Formula) -> Formula:
+    return at_least(x, 0)
+
+
 def relu2(x: Formula) -> Formula:
     return at_least(x, 0) * at_least(x, 0)
 

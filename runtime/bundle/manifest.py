@@ -186,20 +186,40 @@ class Decoder(Component, frozen=True, kw_only=True):
     adapters: tuple[Adapter, ...] = ()
 
 
+class EncoderText(Struct, frozen=True, omit_defaults=True):
+    """What a checkpoint says about making an encoder's input of a text."""
+
+    prompts: dict[str, str] = {}
+    pools_prompt: bool = True
+    max_tokens: int | None = None
+    """Where its authors cut an input, if that is short of the context."""
+    cuts_start: bool = False
+    chat: bool = False
+    """Whether texts go through the chat template."""
+    chat_variables: dict[str, Any] = {}
+
+
 class TextEncoder(Component, frozen=True, kw_only=True):
-    """A network that gives one vector for a text."""
+    """A network that gives one vector for a text, or one score for a pair."""
 
     pooling: tuple[Pooling, ...]
-    """The parts of a vector, in order. There are none where the graph pools by itself."""
+    """The parts of a vector, in order. There are none where an ONNX graph pools by itself."""
     normalize: bool
     lowercase: bool
+    output_size: int | None = None
+    """Where layers follow the pooling."""
+    scores: bool = False
+    token_types: int = 0
+    text: EncoderText = EncoderText()
 
     @property
     def dimensions(self) -> int:
-        return self.hidden_size * max(len(self.pooling), 1)
+        return self.output_size or self.hidden_size * max(len(self.pooling), 1)
 
     def describe(self) -> str:
         pooling = f"{' and '.join(self.pooling)} pooling" if self.pooling else "pooled by the graph"
+        if self.scores:
+            return f"one for a query and a document, {pooling}"
         return f"{self.dimensions} dimensions, {pooling}, {'unit length' if self.normalize else 'not normalized'}"
 
 
@@ -248,9 +268,10 @@ class Manifest(Struct, frozen=True, kw_only=True):
     def decoder(self) -> Decoder:
         """The decoder, or a `RequestError` for whoever wanted text of a bundle that has none."""
         if self.components.decoder is None:
+            route, method = ("rerank", "rerank") if self.text_encoder.scores else ("embeddings", "embed")
             raise RequestError(
-                f"{self.name} is an encoder: it gives embeddings, and generates no text. "
-                "Use `precast serve` and its route /v1/embeddings, or `Model.embed` in Python.",
+                f"{self.name} is an encoder, and generates no text. "
+                f"Use `precast serve` and its route /v1/{route}, or `Model.{method}` in Python.",
                 "model",
             )
         return self.components.decoder
@@ -259,7 +280,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     def text_encoder(self) -> TextEncoder:
         """The text encoder, or a `RequestError` for whoever wanted embeddings of a bundle that has none."""
         if self.components.text_encoder is None:
-            raise RequestError(f"{self.name} generates text, and gives no embeddings. Use an ONNX encoder.", "model")
+            raise RequestError(f"{self.name} generates text, and gives no embeddings. Use an encoder.", "model")
         return self.components.text_encoder
 
     @property

@@ -114,6 +114,11 @@ class Tokenizer:
             return ids[opens_every_text:]
         return ids
 
+    def encode_pair(self, first: str, second: str) -> tuple[list[int], list[int]]:
+        """Return the ids of two short texts as the tokenizer joins them, and each token's type."""
+        encoding = self.compiled.encode((first, second))
+        return encoding.ids, encoding.type_ids
+
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         """Return the text that some ids make on their own. Bytes that are not UTF-8 become U+FFFD."""
         detokenizer = Detokenizer(self, continues=False, shown=() if skip_special_tokens else self.special)

@@ -11,10 +11,12 @@ from precast.runtime.device.program import open_gpu
 from precast.runtime.engine import self_test
 from precast.runtime.engine.embedder import Embedder
 from precast.runtime.engine.engine import Engine
-from precast.runtime.errors import CompileError, SettingsError
+from precast.runtime.errors import CompileError, RequestError, SettingsError
 from precast.runtime.host.resources import format_bytes, usable_cores
 from precast.runtime.request import EngineStats
 from precast.runtime.settings import EngineSettings
+
+NO_RERANKER = "is no reranker. Use a cross-encoder, or a decoder whose modules.json has a LogitScore module."
 
 
 class LoadedModel:
@@ -31,22 +33,28 @@ class LoadedModel:
         _ = self.bundle.manifest.decoder
         return cast(Engine, self._main)
 
-    @property
-    def embedder(self) -> Embedder:
-        """What gives embeddings, or a `RequestError` if the bundle has no text encoder."""
-        _ = self.bundle.manifest.text_encoder
+    def embedder(self, scores: bool = False) -> Embedder:
+        """What gives embeddings, or with `scores` what reranks, or a `RequestError` if the bundle does not."""
+        name, encoder = self.bundle.manifest.name, self.bundle.manifest.components.text_encoder
+        if scores and not (encoder and encoder.scores):
+            raise RequestError(f"{name} {NO_RERANKER}", "model")
+        if self.bundle.manifest.text_encoder.scores and not scores:
+            raise RequestError(f"{name} is a reranker, and gives no embeddings. Use `Model.rerank`.", "model")
         return cast(Embedder, self._main)
 
     @property
     def healthy(self) -> bool:
         return not isinstance(self._main, Engine) or self._main.healthy
 
-    def stats(self) -> EngineStats | None:
-        """The engine's figures, where there is one."""
-        return self._main.stats() if isinstance(self._main, Engine) else None
+    @property
+    def step_seconds(self) -> float:
+        return self._main.step_seconds if isinstance(self._main, Engine) else 0.0
+
+    def stats(self) -> EngineStats:
+        return self._main.stats()
 
     def tokenize(self, text: str) -> list[int]:
-        return self._main.tokenize(text) if isinstance(self._main, Embedder) else self.tokenizer.encode(text)
+        return self._main.reader.tokenize(text) if isinstance(self._main, Embedder) else self.tokenizer.encode(text)
 
     def describe(self) -> list[str]:
         return self._main.describe()

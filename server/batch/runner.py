@@ -21,7 +21,7 @@ from precast.server.protocols.fields import Document
 from precast.server.registry import Registry
 from precast.server.served import EngineClient, ServedModel
 
-URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings")
+URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings", "/v1/rerank")
 
 RUNNING_LINES = 64
 HELD_LINES = 1024

@@ -111,3 +111,22 @@ class Reference:
     def vector(self, ids):
         mean = self.output(ids).mean(axis=0)
         return mean / np.linalg.norm(mean)
+
+
+RECORDED = json.loads((EXPORTS / "recorded.json").read_text())
+"""What sentence-transformers gives, by build_scripts/record_encoders.py."""
+
+
+def saved_bundle(name, quant=None):
+    """Return the bundle of a folder or GGUF file among the fixtures, or of a model on the hub."""
+    return stored_bundle(name if "/" in name else EXPORTS / name, quant)
+
+
+def scores(model, query, documents, **options):
+    return [each.score for each in sorted(model.rerank(query, documents, **options), key=lambda each: each.index)]
+
+
+def results(model, name, texts, **options):
+    if "long_query" in RECORDED["results"][name.removesuffix(".gguf")]:
+        return np.float32(scores(model, RECORDED["query"], texts, **options))
+    return model.embed(texts, **options)

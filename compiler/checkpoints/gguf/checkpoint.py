@@ -15,14 +15,19 @@ from precast.compiler.checkpoints.gguf.names import list_names, model_name, part
 from precast.compiler.checkpoints.gguf.projector import Projector
 from precast.compiler.checkpoints.gguf.vocabulary import Vocabulary
 from precast.compiler.checkpoints.gguf.weights import Entries, find_views
+from precast.compiler.checkpoints.pairs import pair_template
 from precast.compiler.checkpoints.towers import SavedTower
 from precast.models.config import ConfigError
+from precast.models.encoders import ENCODER_FORMS, define_encoder
+from precast.models.encoders.gguf import read_recipe
 from precast.models.families import GGUF_FORMS, define
 from precast.models.ops import Weight
-from precast.runtime.bundle.manifest import Text
+from precast.models.recipe import Recipe
+from precast.runtime.bundle.manifest import EncoderText, Text
 from precast.runtime.errors import CompileError, RequestError
 from precast.runtime.request import Sampling
 
+_FORMS = GGUF_FORMS | ENCODER_FORMS
 _SAMPLING_KEYS = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 _FILE_TYPES = {kind.value: kind.name.removeprefix("MOSTLY_") for kind in gguf.LlamaFileType if "Q" in kind.name}
 
@@ -35,11 +40,16 @@ class GGUFCheckpoint:
         parts = _open_parts(path)
         self._metadata = metadata = parts[0].metadata
         architecture, entries = _architecture(metadata), Entries(_join(parts), metadata)
+        self.notes: list[str] = []
         try:
-            form = GGUF_FORMS[architecture](architecture, metadata.section(architecture), entries)
+            form = _FORMS[architecture](architecture, metadata.section(architecture), entries)
             entries.require_layers(form)
             self.config = form.config()
-            self._views = find_views(define(self.config).parts(Weight), form, entries)
+            if recipe := read_recipe(form):
+                self.config = recipe.added_to(self.config | ({} if form.causal else {"is_causal": False}))
+                entries.pass_over("output.weight")
+            weights = (define_encoder if recipe else define)(self.config).parts(Weight)
+            self._views = find_views(weights, form, entries)
         except ConfigError as error:
             raise CompileError(f"Cannot compile {path}. {error}") from None
         self.tensors: Mapping[str, StoredTensor] = {name: view.stored for name, view in self._views.items()}
@@ -52,7 +62,21 @@ class GGUFCheckpoint:
         self.tokenizer_json = vocabulary.tokenizer_json
         self.chat_template = metadata.text("tokenizer.chat_template", "") or None
         self.text = Text(vocabulary.stop_tokens, vocabulary.special_tokens, _sampling_defaults(metadata))
-        self.notes: list[str] = []
+        self.encoder_text = EncoderText()
+        if recipe:
+            self._read_encoder(metadata, recipe)
+
+    def _read_encoder(self, metadata: Metadata, recipe: Recipe) -> None:
+        prompt = metadata.text("tokenizer.chat_template.rerank", "") if recipe.score else ""
+        self.chat_template, self.encoder_text = (
+            pair_template(prompt) if prompt else None,
+            EncoderText(chat=bool(prompt)),
+        )
+        if self.config["model_type"] == "gemma3_text" and "dense_2.weight" not in self.tensors:
+            self.notes.append(
+                "The file has no dense layers, so its vectors are not those of sentence-transformers. "
+                "llama.cpp's converter keeps them with --sentence-transformers-dense-modules."
+            )
 
     def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any]:
         """Return some rows of a tensor: floats as they are stored, and blocks decoded to float32."""
@@ -122,7 +146,7 @@ def _architecture(metadata: Metadata) -> str:
             "has weights under a Hadamard rotation, which is not supported. Choose another quantization."
         )
     architecture = metadata.text("general.architecture")
-    if architecture not in GGUF_FORMS:
+    if architecture not in _FORMS:
         metadata.refuse_file(describe_unsupported(architecture))
     return architecture
 
@@ -133,7 +157,7 @@ def describe_unsupported(architecture: str) -> str:
         return "is a vision projector, not a language model. Give the other GGUF file, and this one to --mmproj."
     return (
         f"has the architecture {architecture[:80]!r}, which is not supported. "
-        f"Choose a model of one of these: {', '.join(GGUF_FORMS)}."
+        f"Choose a model of one of these: {', '.join(_FORMS)}."
     )
 
 

@@ -62,8 +62,8 @@ _DEEPSEEK_V3 = (
 )
 
 _FAMILIES = {
-    "gpt-2 phi-2 gigachat a.x-4.0 mellum trillion granite-docling": Pretokenizer((GPT2,)),
-    "mpt olmo": Pretokenizer((GPT2,), composes=True),
+    "gpt-2 phi-2 gigachat a.x-4.0 mellum trillion granite-docling roberta-bpe": Pretokenizer((GPT2,)),
+    "mpt olmo modern-bert": Pretokenizer((GPT2,), composes=True),
     "smollm starcoder refact codeshell exaone minerva-7b": Pretokenizer((_DIGIT, GPT2)),
     "command-r": Pretokenizer((_DIGIT, GPT2), composes=True),
     "falcon": Pretokenizer((r"[\p{P}$+<=>^~|`]+", GPT2, "[0-9][0-9][0-9]")),

@@ -1,9 +1,11 @@
 """A file's tokenizer, rebuilt as the tokenizer.json that it was converted from."""
 
+import base64
 import json
 import re
 from typing import Any
 
+import numpy as np
 import tokenizers
 from gguf import TokenType
 
@@ -35,13 +37,15 @@ class Vocabulary:
         self._keys = keys = metadata.section("tokenizer.ggml")
         self._kind = keys.text("model")
         builders = {"gpt2": self._byte_level, "llama": self._sentencepiece, "gemma4": self._sentencepiece}
+        builders |= {"bert": self._wordpiece, "t5": self._unigram}
+        self._architecture = metadata.text("general.architecture", "")
         if self._kind not in builders:
             keys.refuse_file(
                 f"has a tokenizer of the kind {self._kind[:80]!r}, which is not supported: precast reads byte-level "
-                "BPE ('gpt2') and SentencePiece ('llama'). Use the safetensors model that it was made from."
+                "BPE ('gpt2'), SentencePiece ('llama', 't5') and WordPiece ('bert'). Use the model's safetensors."
             )
         self._read_tokens()
-        self._is_phi3 = self._kind == "llama" and metadata.text("general.architecture", "") == "phi3"
+        self._is_phi3 = self._kind == "llama" and self._architecture == "phi3"
         self.special_tokens = {
             f"{name}_token": self._tokens[id] for name, role in _ROLES.items() if (id := self._id(role)) is not None
         }
@@ -72,6 +76,12 @@ class Vocabulary:
         # Fillers stand for the embedding's spare rows. With no token, those are never sampled.
         while types and types[-1] == TokenType.UNUSED:
             types.pop()
+        if self._kind == "bert":
+            # The converter marks the pieces that start a word, where WordPiece marks the others.
+            tokens = [
+                token if kind == TokenType.CONTROL else token[1:] if token.startswith(SPACE) else f"##{token}"
+                for token, kind in zip(tokens, types, strict=False)
+            ]
         self._ids: dict[str, int] = {}
         for id, token in enumerate(tokens[: len(types)]):
             while not token or token in self._ids:
@@ -131,6 +141,50 @@ class Vocabulary:
             "model": self._model(merges, unk_token=unknown, fuse_unk=True, byte_fallback=True),
         }
 
+    def _wordpiece(self) -> Json:
+        lowercase = self._keys.flag("normalizer.lowercase", True)
+        cases = {"lowercase": lowercase, "strip_accents": self._keys.flag("normalizer.strip_accents", lowercase)}
+        pieces = {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100, "vocab": self._ids}
+        return {
+            "added_tokens": self._added_tokens(),
+            "normalizer": {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True, **cases},
+            "pre_tokenizer": {"type": "BertPreTokenizer"},
+            "post_processor": self._encoder_marks(),
+            "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
+            "model": {"type": "WordPiece", "unk_token": self.special_tokens.get("unk_token", "[UNK]"), **pieces},
+        }
+
+    def _unigram(self) -> Json:
+        keys, normalizers, splits = self._keys, [], []
+        if isinstance(table := keys.values.get("precompiled_charsmap"), np.ndarray):
+            normalizers.append(
+                {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(table.tobytes()).decode()}
+            )
+        if keys.flag("remove_extra_whitespaces", False):
+            splits.append({"type": "WhitespaceSplit"})
+        scheme = "always" if keys.flag("add_space_prefix", True) else "never"
+        metaspace = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": True}
+        pieces = list(zip(self._tokens, keys.array("scores", self._listed), strict=False))
+        return {
+            "added_tokens": self._added_tokens(),
+            "normalizer": {"type": "Sequence", "normalizers": normalizers},
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, metaspace]},
+            "post_processor": self._encoder_marks(),
+            "decoder": metaspace,
+            "model": {"type": "Unigram", "unk_id": self._id("unknown"), "vocab": pieces, "byte_fallback": False},
+        }
+
+    def _encoder_marks(self) -> Json:
+        """BERT parts two texts with one separator and types the second. RoBERTa and its kin write two separators."""
+        first = next((id for role in ("cls", "bos") if (id := self._id(role)) is not None), self._ids.get("[CLS]"))
+        last = next((id for role in ("seperator", "eos") if (id := self._id(role)) is not None), None)
+        if first is None or last is None:
+            self._keys.refuse_file(f"does not name the tokens that open and close a text. {REMEDY}")
+        marks = {"cls": [self._tokens[first], first], "sep": [self._tokens[last], last]}
+        if self._kind == "bert" or self._architecture != "bert":
+            return {"type": "BertProcessing", **marks}
+        return {"type": "RobertaProcessing", **marks, "trim_offsets": False, "add_prefix_space": False}
+
     def _model(self, merges: list[tuple[str, str]], **options: object) -> Json:
         usual = {"dropout": None, "unk_token": None, "continuing_subword_prefix": None, "end_of_word_suffix": None}
         flags = {"fuse_unk": False, "byte_fallback": False, "ignore_merges": False}
@@ -183,6 +237,9 @@ class Vocabulary:
         ]
 
     def _post_processor(self, adds_bos: bool) -> Json | None:
+        if self._architecture in ("bert", "modern-bert"):
+            return self._encoder_marks()
+
         def added(role: str, default: bool) -> list[str]:
             token = self.special_tokens.get(f"{role}_token")
             return [token] if token and self._keys.flag(f"add_{role}_token", default) else []

@@ -90,6 +90,9 @@ class Entries:
         self._taken.add(name)
         return entry
 
+    def pass_over(self, name: str) -> None:
+        self._taken.add(name)
+
     def rows(self, name: str) -> int:
         return self._entry(name).shape[0]
 

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any, Literal
 
 import onnx
+from msgspec.structs import replace
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
@@ -12,6 +13,7 @@ from precast.compiler.checkpoints.encoders import EncoderRepository
 from precast.compiler.checkpoints.onnx import frontend
 from precast.compiler.checkpoints.onnx.file import OnnxFile
 from precast.compiler.checkpoints.onnx.patterns import Lookup, Patterns, Projection
+from precast.compiler.graph.encoding import FUNCTIONS
 from precast.models.ops import Weight
 from precast.runtime.bundle.manifest import Limits, TextEncoder
 from precast.runtime.errors import CompileError
@@ -29,11 +31,12 @@ class EncoderGraph:
     def __init__(self, source: EncoderRepository, tokens: int) -> None:
         """`tokens` is the size of the tokenizer."""
         self._source, self.name = source, source.repository.name
-        recipe = source.recipe()
+        sentence = source.sentence
+        others = [kind for kind in sentence.kinds if kind not in ("Pooling", "Normalize")]
         self._file = OnnxFile(source.repository, source.file)
         self._stored = {tensor.name: tensor for tensor in self._file.model.graph.initializer}
         self._check_inputs()
-        self._output = self._choose_output(recipe.pooling is not None, recipe.other_modules)
+        self._output = self._choose_output(bool(sentence.pooling), others)
         self._nodes = self._needed_nodes()
         self._check_operators()
         self.context = source.context(any(node.op_type == "CumSum" for node in self._nodes))
@@ -55,10 +58,11 @@ class EncoderGraph:
             vocab_size=min(tokens, rows),
             hidden_size=shape[-1],
             limits=Limits(context=self.context, step_tokens=self.context, step_sequences=1, head_rows=0, top_k=0),
-            functions={"encode": (frontend.TOKEN_IDS,)},
-            pooling=() if len(shape) == 2 else recipe.pooling or ("mean",),
-            normalize=recipe.normalize,
-            lowercase=source.lowercases(),
+            functions=FUNCTIONS,
+            pooling=() if len(shape) == 2 else sentence.pooling or ("mean",),
+            normalize="Normalize" in sentence.kinds,
+            lowercase=sentence.lowercases,
+            text=replace(sentence.text(), chat=False),
         )
         self.tensors = {weight.name: StoredTensor(weight.shape, "float32") for weight in self.weights}
         self._last_read: tuple[str, NDArray[Any]] | None = None
@@ -97,7 +101,7 @@ class EncoderGraph:
             )
         if not by_token and "logits" in outputs[0]:
             self._source.refuse(
-                f"gives {outputs[0]} rather than embeddings, as a decoder or a classifier does. Use a decoder's "
+                f"gives {outputs[0]} rather than embeddings, as a decoder or a reranker does. Use its "
                 "safetensors or GGUF model, or export an encoder with --task feature-extraction."
             )
         return str((by_token or outputs)[0])

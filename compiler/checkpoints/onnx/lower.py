@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from tvm import IRModule, relax, te
+from tvm import IRModule, relax
 
 from precast.compiler.checkpoints.onnx.frontend import Imported, import_graph, shape_of
 from precast.compiler.checkpoints.onnx.patterns import (
@@ -22,23 +22,21 @@ from precast.compiler.checkpoints.onnx.patterns import (
 )
 from precast.compiler.checkpoints.onnx.sizes import Size
 from precast.compiler.formats import GROUP
+from precast.compiler.graph.encoding import FUNCTIONS
 from precast.compiler.graph.passes.graph import substitute
 from precast.models import ops
 from precast.models.ops import Tensor, Weight, formulas
+from precast.runtime.bundle.manifest import TextEncoder
 
 
-def trace_encoder(graph: bytes, context: int) -> Any:
-    """Return a module that, once built, exports `encode(token_ids[1, tokens], weights) -> float32[rows, width]`."""
-    return _Tracer(import_graph(onnx.load_model_from_string(graph), context)).run()
+def trace_graph(graph: bytes, encoder: TextEncoder) -> Any:
+    """Return a module whose `encode` takes one sequence."""
+    return _Tracer(import_graph(onnx.load_model_from_string(graph), encoder.limits.context)).run(encoder)
 
 
 def _packed(vector: Vector) -> Tensor:
     """A vector stays in the graph, so it is a constant of the library."""
     return relax.const(np.pad(vector, (0, -len(vector) % GROUP)).view(np.uint8), "uint8")
-
-
-def _starts_of_one_sequence(rows: Any) -> Any:
-    return te.compute((2,), lambda edge: (edge * rows.shape[0]).astype("int32"))
 
 
 class _Tracer:
@@ -47,22 +45,28 @@ class _Tracer:
         self.builder = relax.BlockBuilder(IRModule(imported.kernels))
         self.shapes = {name: tuple(shape_of(parameter)) for parameter, name in imported.weights.items()}
         self.viewed: dict[Tensor, Tensor] = {}
+        sizes = zip(FUNCTIONS["encode"], (self.sizes.tokens, self.sizes.tokens, 2, 1), strict=True)
+        self.parameters = [relax.Var(name, ops.tensor_type([size], "int32")) for name, size in sizes]
+        self.ids, _, self.starts, self.pool_starts = self.parameters
 
-    def run(self) -> Any:
+    def run(self, encoder: TextEncoder) -> Any:
         patterns = Patterns(self.imported)
         attributes = {
             "tir_var_upper_bound": {"tokens": self.sizes.context},
             "relax.memory_plan_dynamic_func_output": True,
         }
-        lowered: dict[Tensor, Tensor] = {}
-        with self.builder.function("encode", [self.imported.function.params[0]], attributes):
+        with self.builder.function("encode", self.parameters, attributes):
+            ids = self.view(self.builder.emit(relax.op.astype(self.ids, "int64")), [1, self.sizes.tokens])
+            lowered = {self.imported.function.params[0]: ids}
             for variable, match in patterns.cover()[0].items():
                 if match is None:
                     lowered[variable] = self.keep(patterns.values[variable], lowered)
                 else:
                     inputs = [lowered.get(each, each) for each in match.inputs]
                     lowered[variable] = self.view(self.replace(match, inputs), shape_of(variable))
-            self.builder.emit_func_output(self.as_rows(lowered[patterns.result]))
+            rows = self.as_rows(lowered[patterns.result])
+            pooled = ops.pool(rows, self.starts, self.pool_starts, encoder.pooling) if encoder.pooling else rows
+            self.builder.emit_func_output(ops.normalize(pooled) if encoder.normalize else pooled)
         return self.builder.get()
 
     def keep(self, value: Any, lowered: dict[Tensor, Tensor]) -> Tensor:
@@ -109,7 +113,7 @@ class _Tracer:
             ordered = source if axes == sorted(axes) else self.builder.emit(relax.op.permute_dims(source, axes))
             _, tokens, heads, head_size = shape = shape_of(ordered)
             operands.append(self.view(ordered, [tokens, heads * head_size]))
-        operands.append(self.builder.emit_te(_starts_of_one_sequence, operands[0]))
+        operands.append(self.starts)
         biases = []
         for term in inputs[3:]:
             if term.ty.dtype == "bool":

@@ -1,6 +1,7 @@
 """Computing only the rows that a step returns."""
 
 from msgspec.structs import replace
+from tvm import ir
 
 from precast.compiler.graph.passes.graph import Graph, Node, variable
 from precast.models.ops import Attention, ChooseAll, Experts, Load, Op, PlanExperts, TakeRows, Tensor, rows_of, width_of
@@ -41,7 +42,7 @@ def _on_rows(graph: Graph, tail: list[Node[Op]], rows: Tensor, selected: dict[Te
         return selected[tensor]
 
     def operand(tensor: Tensor) -> Tensor:
-        if graph.producer(tensor, Load):
+        if graph.producer(tensor, Load) or isinstance(tensor, ir.GenericConst):
             return tensor
         if tensor not in selected:
             copies.append(Node(TakeRows(width_of(tensor)), [tensor, rows], [narrowed(tensor)]))

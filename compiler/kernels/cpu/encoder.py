@@ -85,10 +85,10 @@ class _Task:
         self.relative = builder.stack(4 * (RUN + BLOCK))
 
     def at(self, array: Pointer, vector: Expr, dimension: Expr) -> Pointer:
-        return array + VECTOR_BYTES * (vector * self.padded_size + dimension)
+        return array.at(VECTOR_BYTES * (vector * self.padded_size + dimension))
 
     def score_at(self, vector: Expr, key: Expr) -> Pointer:
-        return self.scores + VECTOR_BYTES * (vector * BLOCK + key)
+        return self.scores.at(VECTOR_BYTES * (vector * BLOCK + key))
 
     def run(self, head: Expr) -> None:
         builder, op = self.builder, self.op
@@ -121,7 +121,7 @@ class _Task:
                 yield [row + 4 * start for row in rows], half, start, count
 
     def half_at(self, array: Pointer, half: Expr, dimension: Expr) -> Pointer:
-        return self.at(array, quotient(half, 2), dimension) + 32 * remainder(half, 2)
+        return self.at(array, quotient(half, 2), dimension).at(32 * remainder(half, 2))
 
     def read_queries(self) -> None:
         builder = self.builder

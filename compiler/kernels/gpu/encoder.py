@@ -62,7 +62,7 @@ class _Block:
 
     def row(self, tensor: Pointer, token: Expr, width: int, head: Expr) -> Pointer:
         """Past the end of the sequence, return its last."""
-        return tensor + 4 * width * smaller(token, self.end - 1).astype("int64") + 4 * self.op.head_size * head
+        return tensor.at(4 * width * smaller(token, self.end - 1).astype("int64") + 4 * self.op.head_size * head)
 
     def run(self, start: Expr) -> None:
         builder, thread, op, tensors = self.builder, self.thread, self.op, self.tensors

@@ -101,7 +101,7 @@ def test_shard_is_read_whole_and_the_config_may_name_the_weights(folder, plan):
     ("change", "cause"),
     [
         ({"is_causal": False}, "is_causal is False"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "is a LlamaForSequenceClassification"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "is a classifier of 2 labels"),
         ({"architectures": ["LlamaModel"]}, "is a LlamaModel"),
         ({"per_layer_config": {"1": {"intermediate_size": 8}}}, "per_layer_config"),
     ],

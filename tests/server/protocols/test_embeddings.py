@@ -55,6 +55,19 @@ def test_input_past_the_context_is_refused_with_both_numbers(server):
     assert raised.value.code == "context_length_exceeded"
 
 
+def test_input_is_cut_and_its_vector_shortened_on_request(server):
+    for body, kept in (
+        ({"truncate": True}, 68),
+        ({"truncate_prompt_tokens": -1}, 68),
+        ({"truncate_prompt_tokens": 9}, 7),
+    ):
+        reply = server.post("/v1/embeddings", input="z" * 90, **body)
+        assert reply["usage"]["prompt_tokens"] == kept + 2
+        assert reply["data"][0]["embedding"] == vectors(server, "z" * kept)[0].tolist()
+    (whole,), (short,) = vectors(server, "a cat"), vectors(server, "cat", dimensions=8, extra_body={"prompt": "a "})
+    np.testing.assert_allclose(short, whole[:8] / np.linalg.norm(whole[:8]), atol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("body", "named"),
     [
@@ -68,9 +81,12 @@ def test_input_past_the_context_is_refused_with_both_numbers(server):
         ({"input": [2, 66, 3]}, "from 0 to 65"),
         ({"input": [2, 2**62, 3]}, "from 0 to 65"),
         ({"input": ["a"] * 2049}, "limit of 2,048"),
-        ({"input": "a", "dimensions": 8}, "have 36"),
+        ({"input": "a", "dimensions": 37}, "from 1 to 36"),
+        ({"input": "a", "prompt_name": "query"}, "no prompt named"),
+        ({"input": "a cat", "truncate_prompt_tokens": 2}, "leaves no text"),
+        ({"input": "a", "truncation_side": "left"}, "truncation_side"),
         ({"input": "a", "encoding_format": "int8"}, "encoding_format"),
-        ({"input": "a", "truncate_prompt_tokens": 5}, "truncate_prompt_tokens"),
+        ({"input": "a", "truncate_prompt_tokens": 71}, "truncate_prompt_tokens"),
     ],
 )
 def test_bad_request_names_its_fault(server, body, named):
@@ -86,10 +102,15 @@ def test_routes_that_generate_say_what_to_use(server, path):
     assert "Use /v1/embeddings" in response.json()["error"]["message"]
 
 
+def test_an_embedder_does_not_rerank(server):
+    response = server.http.post("/v1/rerank", json={"query": "a", "documents": ["b"]})
+    assert (response.status_code, "is no reranker" in response.text) == (400, True)
+
+
 def test_long_request_gives_way_and_stops_when_its_client_hangs_up(tmp_path):
     program = (
         "import time; from precast.runtime.engine.embedder import Embedder; from precast.cli.main import main\n"
-        "Embedder.embed = lambda self, ids, embed=Embedder.embed: time.sleep(0.05) or embed(self, ids); main()"
+        "Embedder.step = lambda self, job, step=Embedder.step: time.sleep(0.1) or step(self, job); main()"
     )
     with serve_process(tmp_path, export_bundle("xlm-roberta"), command=(PRECAST[0], "-P", "-c", program)) as server:
         with server.begin("/v1/embeddings", {"input": [TEXTS[-1]] * 2048}):

@@ -204,7 +204,7 @@ def test_fillers_for_spare_rows_are_no_tokens_and_shift_no_id(rebuild):
     [
         ("pre", "klingon", "has the pre-tokenizer 'klingon', which precast does not know"),
         ("pre", None, "is too old to name its pre-tokenizer"),
-        ("model", "t5", "has a tokenizer of the kind 't5'"),
+        ("model", "rwkv", "has a tokenizer of the kind 'rwkv'"),
         ("merges", ["q zz"], "has the merge 'q zz'"),
         ("merges", None, "has no tokenizer.ggml.merges"),
         ("token_type", [1, 1], "has a list of 2 as its tokenizer.ggml.token_type"),
