@@ -13,7 +13,8 @@ import shutil
 import sys
 from pathlib import Path
 
-sys.path[:0] = sys.argv[1], f"{sys.argv[1]}/gguf-py"
+sys.path.insert(0, sys.argv[1])
+sys.path.insert(0, f"{sys.argv[1]}/gguf-py")
 
 import conversion
 import conversion.base

@@ -3,6 +3,7 @@
 A network is plain data, so that it can be handed to the processes that build libraries.
 """
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import msgspec
@@ -145,17 +146,34 @@ class OnnxNetwork(_Encoder, frozen=True, tag=True):
 
     def trace(self, device: str) -> Any:
         from precast.compiler.checkpoints.onnx.lower import trace_graph
+        from precast.compiler.graph.encoding import limits, trace_encoder
 
-        return trace_graph(self.graph, self.encoder)
+        imported, forward = self._imported()
+        bounds = limits(self.encoder.limits.context, device)
+        return trace_encoder(forward, bounds) if forward else trace_graph(imported, self.encoder)
 
     def describe(self, device: str) -> Components:
-        from precast.compiler.graph.encoding import FUNCTIONS
+        from precast.compiler.graph.encoding import FUNCTIONS, limits
 
-        if device != "cpu":
+        bounds = self.encoder.limits
+        if self._imported()[1]:
+            bounds = limits(bounds.context, device)
+        elif device != "cpu":
             raise CompileError(
                 "Its ONNX graph has operators with no GPU kernels. Give a CPU as --target, or its safetensors."
             )
-        return Components(text_encoder=replace(self.encoder, functions=FUNCTIONS))
+        return Components(text_encoder=replace(self.encoder, functions=FUNCTIONS, limits=bounds))
+
+    def _imported(self) -> tuple[Any, Callable[..., Any] | None]:
+        """Return the graph of one sequence, and the forward pass of many if it has one."""
+        import onnx
+
+        from precast.compiler.checkpoints.onnx.frontend import import_graph
+        from precast.compiler.checkpoints.onnx.packing import packed_forward
+
+        model = onnx.load_model_from_string(self.graph)
+        imported = import_graph(model, self.encoder.limits.context)
+        return imported, packed_forward(model, imported, self.encoder)
 
     def files(self) -> dict[str, bytes]:
         return {GRAPH: self.graph}

@@ -309,8 +309,8 @@ def open_source(
     if isinstance(checkpoint, EncoderRepository) or RECIPE in checkpoint.config:
         if isinstance(chosen, Path):
             raise CompileError(f"{source} is an encoder, whose weights are not calibrated. Leave out --calibration.")
-        if adapter or long_context:
-            raise CompileError(f"{source} is an encoder. Leave out --lora and --long-context, which are for decoders.")
+        if adapter or long_context or mmproj:
+            raise CompileError(f"{source} is an encoder. Leave out --lora, --long-context and --mmproj.")
         if isinstance(checkpoint, EncoderRepository):
             return OnnxSource(checkpoint, quant)
         return EncoderSource(cast("EncoderCheckpoint | GGUFCheckpoint", checkpoint), quant, progress)

@@ -74,9 +74,6 @@ class Safetensors(ABC):
     def read(self, name: str, rows: slice = slice(None)) -> NDArray[Any]:
         return self._offers[name].read(rows)
 
-    def tower(self) -> SavedTower | None:
-        return tower_beside_text(self._repository, self.config, self)
-
     @cached_property
     def _offers(self) -> dict[str, Offer]:
         if self.scheme:
@@ -124,6 +121,9 @@ class TransformersCheckpoint(Safetensors):
         self.notes = self.description.notes + self.tokenizer.notes + notes
         if "adapter_config.json" in repository.files:
             self.notes.append(describe_unapplied(repository))
+
+    def tower(self) -> SavedTower | None:
+        return tower_beside_text(self._repository, self.config, self)
 
     def _renamed(self, offers: dict[str, Offer]) -> dict[str, Offer]:
         model = self.description.survey.model

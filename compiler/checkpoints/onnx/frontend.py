@@ -36,6 +36,9 @@ class Imported:
     kernels: dict[Any, Any]
     """What the front end wrote itself for the function to call."""
     sizes: Sizes
+    values: dict[str, Value]
+    """By their names in the graph."""
+    opset: int
 
 
 def shape_of(tensor: Tensor) -> list[Size]:
@@ -82,7 +85,8 @@ class _Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
         with self.bb.function("main", [ids, *weights]):
             for name in inputs.keys() - weights.values():
                 dtype = onnx.helper.tensor_dtype_to_np_dtype(inputs[name].elem_type).name
-                self.values[name] = self.bb.normalize(self.text_input(name, ids, dtype))
+                value = self.text_input(name, ids, dtype)
+                self.values[name] = value if isinstance(value, relax.Var) else self.bb.emit(value)
             for node in graph.node:
                 try:
                     self.values.update(zip(node.output, self.convert(node), strict=False))
@@ -96,7 +100,7 @@ class _Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
             raise CompileError(failure)
         module = self.bb.get()
         kernels = {name: each for name, each in module.functions_items() if isinstance(each, tirx.PrimFunc)}
-        return Imported(module["main"], weights, kernels, self.sizes)
+        return Imported(module["main"], weights, kernels, self.sizes, self.values, self.opset)
 
     def text_input(self, name: str, ids: Tensor, dtype: str) -> Tensor:
         if name == TOKEN_IDS:
@@ -134,7 +138,8 @@ class _Importer(onnx_frontend.ONNXGraphImporter):  # type: ignore[misc]
         match name, inputs:
             case "Reshape", [data, np.ndarray() as wanted]:
                 data = self.tensor(data)
-                return relax.op.reshape(data, self.reshaped(shape_of(data), wanted.tolist()))
+                shape = self.reshaped(shape_of(data), wanted.tolist())
+                return data if self.sizes.equal(shape, shape_of(data)) else relax.op.reshape(data, shape)
             case "Expand", [data, np.ndarray() as wanted]:
                 data = self.tensor(data)
                 old, new = shape_of(data), wanted.tolist()

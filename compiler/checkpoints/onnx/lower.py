@@ -1,14 +1,13 @@
 """From an encoder's graph to a traced module: each match becomes our ops, and the rest is left to TVM."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 from tvm import IRModule, relax
 
-from precast.compiler.checkpoints.onnx.frontend import Imported, import_graph, shape_of
+from precast.compiler.checkpoints.onnx.frontend import Imported, shape_of
 from precast.compiler.checkpoints.onnx.patterns import (
     BY_TOKEN,
     Attention,
@@ -25,13 +24,28 @@ from precast.compiler.formats import GROUP
 from precast.compiler.graph.encoding import FUNCTIONS
 from precast.compiler.graph.passes.graph import substitute
 from precast.models import ops
-from precast.models.ops import Tensor, Weight, formulas
+from precast.models.ops import Tensor, Weight
 from precast.runtime.bundle.manifest import TextEncoder
 
 
-def trace_graph(graph: bytes, encoder: TextEncoder) -> Any:
+def trace_graph(imported: Imported, encoder: TextEncoder) -> Any:
     """Return a module whose `encode` takes one sequence."""
-    return _Tracer(import_graph(onnx.load_model_from_string(graph), encoder.limits.context)).run(encoder)
+    return _Tracer(imported).run(encoder)
+
+
+def row_wise(
+    match: Projection | LayerNorm | Gelu, rows: Sequence[Tensor], shapes: Mapping[str, tuple[int, ...]]
+) -> Tensor:
+    """Emit the ops of a match that treats each row alone. `shapes` are those of the graph's weights."""
+    match match:
+        case Projection():
+            matrix = Weight(match.matrix, shapes[match.matrix][:: -1 if match.transposed else 1], "matrix")
+            product = ops.linear(rows[0], matrix, None if match.bias is None else _packed(match.bias))
+            return ops.add(rows[1], product) if rows[1:] else product
+        case LayerNorm():
+            return ops.layer_norm(rows[0], _packed(match.weight), _packed(match.bias), match.epsilon)
+        case Gelu():
+            return ops.activate(rows[0], "gelu")
 
 
 def _packed(vector: Vector) -> Tensor:
@@ -75,19 +89,11 @@ class _Tracer:
         return self.builder.emit(substitute(value, lowered))
 
     def replace(self, match: Match, inputs: list[Tensor]) -> Tensor:
-        match match:
-            case Lookup():
-                return self.lookup(match, inputs[0])
-            case Projection():
-                return self.project(match, *map(self.as_rows, inputs))
-            case Attention():
-                return self.attend(match, inputs)
-            case LayerNorm():
-                return ops.layer_norm(
-                    self.as_rows(inputs[0]), _packed(match.weight), _packed(match.bias), match.epsilon
-                )
-            case Gelu():
-                return ops.elementwise(formulas.gelu, self.as_rows(inputs[0]))
+        if isinstance(match, Lookup):
+            return self.lookup(match, inputs[0])
+        if isinstance(match, Attention):
+            return self.attend(match, inputs)
+        return row_wise(match, list(map(self.as_rows, inputs)), self.shapes)
 
     def lookup(self, match: Lookup, ids: Tensor) -> Tensor:
         """An id outside the table, as a position past the model's last would be, gives NaN and so an error."""
@@ -101,11 +107,6 @@ class _Tracer:
         return self.builder.emit(
             relax.op.where(self.view(self.builder.emit(inside), [count, 1]), found, relax.const(math.nan, "float32"))
         )
-
-    def project(self, match: Projection, source: Tensor, *residual: Tensor) -> Tensor:
-        matrix = Weight(match.matrix, self.shapes[match.matrix][:: -1 if match.transposed else 1], "matrix")
-        product = ops.linear(source, matrix, None if match.bias is None else _packed(match.bias))
-        return ops.add(residual[0], product) if residual else product
 
     def attend(self, match: Attention, inputs: list[Tensor]) -> Tensor:
         operands = []

@@ -54,10 +54,18 @@ class Sizes:
             values[place] = self.simplify(size)
         return (values.astype(np.int64) if all(isinstance(each, int) for each in values) else values).reshape(shape)
 
+    def at_length(self, value: Known, tokens: int) -> Known:
+        if not is_symbolic(value):
+            return value
+        analyzer = sym.Analyzer()
+        analyzer.bind(self.tokens, tirx.const(tokens, "int64"))
+        sizes = [size if isinstance(size, int) else int(analyzer.simplify(size)) for size in value.ravel()]
+        return np.reshape(sizes, value.shape)
+
     def evaluate(self, node: onnx.NodeProto, inputs: Sequence[Known | None], opset: int) -> list[Known] | None:
         """Return a node's outputs, or None if they must be left to run time."""
         if not any(map(is_symbolic, inputs)):
-            return _run(node, inputs, opset)
+            return run_node(node, inputs, opset)
         given = [value for value in inputs if value is not None]
         result: Known | None = None
         match node.op_type:
@@ -93,11 +101,11 @@ class Sizes:
             assert value is not None
             numbered.append(np.arange(len(sizes), len(sizes) + value.size).reshape(value.shape))
             sizes += value.ravel().tolist()
-        (numbers,) = _run(node, [*numbered, *inputs[moved:]], opset)
+        (numbers,) = run_node(node, [*numbered, *inputs[moved:]], opset)
         return self.array([sizes[number] for number in numbers.ravel()], numbers.shape)
 
 
-def _run(node: onnx.NodeProto, inputs: Sequence[Known | None], opset: int) -> list[Known]:
+def run_node(node: onnx.NodeProto, inputs: Sequence[Known | None], opset: int) -> list[Known]:
     feeds = {name: value for name, value in zip(node.input, inputs, strict=True) if name}
     # A lone node would be run by the rules of the newest opset.
     function = onnx.helper.make_function(

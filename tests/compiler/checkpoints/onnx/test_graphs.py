@@ -34,6 +34,7 @@ def refusal(source, **options):
 def test_export_matches_onnxruntime_up_to_its_last_position(name, context):
     model, reference = Model(export_bundle(name)), Reference(EXPORTS / f"{name}.onnx")
     assert model.context == context
+    assert (Contents(export_bundle(name)).manifest.main.limits.step_sequences > 1) == (name == "xlm-roberta")
     for length in (2, 7, 33, context):
         ids = [2, *np.random.default_rng(length).integers(4, 66, length - 2).tolist(), 3]
         np.testing.assert_allclose(model.embed(ids), reference.vector(ids), atol=3e-6)
@@ -77,6 +78,20 @@ def test_masked_fill_attention_and_operators_that_have_no_kernel_of_ours(tmp_pat
     found = Model(compile(file, tmp_path / "bundle", dump_ir=tmp_path / "ir")).embed("a cat and a dog")
     np.testing.assert_allclose(found, Reference(file).vector(token_ids("a cat and a dog")), atol=1e-6)
     assert "attention_kernel" in next((tmp_path / "ir").glob("*_lower_to_kernels.py")).read_text()
+
+
+def test_graph_whose_lookup_depends_on_other_tokens_runs_one_input_at_a_time(tmp_path):
+    model = plain_model(
+        helper.make_node("Equal", ["input_ids", "mark"], ["marked"]),
+        helper.make_node("Cast", ["marked"], ["counted"], to=onnx.TensorProto.INT64),
+        helper.make_node("CumSum", ["counted", "axis"], ["segments"]),
+        helper.make_node("Gather", ["kinds", "segments"], ["typed"]),
+        helper.make_node("Add", ["hidden", "typed"], ["last_hidden_state"]),
+        weights={"mark": np.array(29), "axis": np.array(1), "kinds": np.arange(360, dtype="f").reshape(72, 5)},
+    )
+    file = write_folder(tmp_path / "model", model) / "onnx" / "model.onnx"
+    expected = [Reference(file).vector(token_ids(text)) for text in ("z a", "a z")]
+    np.testing.assert_allclose(Model(compile(file, tmp_path / "bundle")).embed(["z a", "a z"]), expected, atol=1e-6)
 
 
 def test_stated_pooling_lowercasing_and_no_normalizing(tmp_path):
@@ -196,7 +211,7 @@ def test_model_that_cannot_work_is_refused_with_the_cause(tmp_path, model, files
     ],
 )
 def test_option_for_decoders_is_refused(tmp_path, options, named):
-    assert named in refusal(write_folder(tmp_path / "model", plain_model()), **options)
+    assert named in refusal(write_folder(tmp_path / "model", plain_model(then("Cos"))), **options)
 
 
 @pytest.mark.parametrize(
