@@ -53,6 +53,13 @@ class Pointer:
         """Read an index from an array of int32."""
         return index((self + 4 * position).load("int32"))
 
+    def pointer(self) -> "Pointer":
+        """Read what `store_pointer` wrote."""
+        return Pointer(self.builder, self.builder.let(tirx.reinterpret("handle", self.load("uint64"))))
+
+    def store_pointer(self, other: "Pointer") -> None:
+        self.store(tirx.reinterpret("uint64", other.address))
+
     def prefetch(self) -> None:
         """Ask for the cache line. The address need not be mapped."""
         read, keep_in_every_level, data = 0, 3, 1

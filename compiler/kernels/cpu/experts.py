@@ -50,7 +50,7 @@ def plan_experts(experts: int, chosen: int) -> PrimFunc:
 
 
 def experts(instructions: InstructionSet, packings: Sequence[Packing], op: Experts) -> PrimFunc:
-    """A task is one panel of one expert, and one run of the choices that fell on it."""
+    """A task is a few panels of one expert, and one run of the choices that fell on it."""
     builder, tokens, packing = Builder(), size("tokens"), packings[0]
     if packing.quantized:
         input_bytes = activations.row_bytes(op.input_slot)
@@ -64,28 +64,32 @@ def experts(instructions: InstructionSet, packings: Sequence[Packing], op: Exper
     outputs = builder.tensor("outputs", (tokens, op.chosen * width), "float32")
 
     tiles = Tiles(builder, instructions, packing)
-    panels = width // tiles.panel_rows
-    with builder.parallel(plan.runs.integer(0) * panels) as task:
-        run, number = builder.let(quotient(task, panels)), builder.let(remainder(task, panels))
+    panels, runs, matrices = width // tiles.panel_rows, plan.runs.integer(0), tensors.weights
+    tasks = tiles.count_tasks(panels, len(matrices), tokens * op.chosen <= runs * instructions.tile_tokens, runs)
+    with builder.parallel(runs * tasks) as task:
+        run, own = builder.let(quotient(task, tasks)), builder.let(remainder(task, tasks))
         order, count = builder.pin(plan.order + 4 * plan.run_starts.integer(run)), plan.run_lengths.integer(run)
+        expert = plan.run_experts.integer(run)
 
         def row(at: Expr) -> Pointer:
             return inputs.at(quotient(order.integer(at), op.chosen if op.shared_input else 1) * input_bytes)
 
-        expert, matrices = plan.run_experts.integer(run), tensors.weights
-        offset = builder.let(expert * packing.size)
-        sums = tiles.multiply(len(matrices), lambda at: builder.choose(at, matrices) + offset, number, row, count)
-        biases = [
-            _panel_of(each + 4 * packing.rows * expert, packing.rows, number, tiles.panel_rows)
-            for each in tensors.biases
-        ]
-        # Rows that pad a matrix are zeros, so the rest of a slot is zeros, or what the epilogue makes of them.
-        with builder.loop(count) as at:
-            values = [(layer + 4 * tiles.panel_rows * at).load(vector("float32", tiles.panel_rows)) for layer in sums]
-            if biases:
-                values = [builder.let(value + bias) for value, bias in zip(values, biases, strict=True)]
-            result = functions.evaluate(builder, op.epilogue.formula, values) if op.epilogue else values[0]
-            (outputs + 4 * (order.integer(at) * width + number * tiles.panel_rows)).store(result)
+        def find(number: Expr, layer: Expr) -> Pointer:
+            return builder.choose(layer, matrices) + (expert * packing.size + number * tiles.panel_bytes)
+
+        with tiles.multiply(panels, len(matrices), own, tasks, find, row, count) as (number, sums):
+            biases = [
+                _panel_of(each + 4 * packing.rows * expert, packing.rows, number, tiles.panel_rows)
+                for each in tensors.biases
+            ]
+            # Rows that pad a matrix are zeros, so the rest of a slot is zeros, or what the epilogue makes of them.
+            with builder.loop(count) as at:
+                floats = vector("float32", tiles.panel_rows)
+                values = [(layer + 4 * tiles.panel_rows * at).load(floats) for layer in sums]
+                if biases:
+                    values = [builder.let(value + bias) for value, bias in zip(values, biases, strict=True)]
+                result = functions.evaluate(builder, op.epilogue.formula, values) if op.epilogue else values[0]
+                (outputs + 4 * (order.integer(at) * width + number * tiles.panel_rows)).store(result)
     return builder.finish()
 
 

@@ -1,32 +1,42 @@
 """Activations [tokens, columns] times packed weights, with a bias and an epilogue applied on the way out.
 
-A task is one panel of weight rows and one block of tokens, so no sum is ever split. `weights.py` gives
+A task is a few panels of weight rows and one block of tokens, so no sum is ever split. `weights.py` gives
 the order of summation, which no tile shape changes.
 """
 
-from collections.abc import Callable, Sequence
-from itertools import accumulate
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 
 from tvm import tirx
 
 from precast.compiler.formats import TILE_ROWS, Packing, round_up
-from precast.compiler.kernels.builder import Expr, PrimFunc, choose, pieces, quotient, remainder, size, smaller
+from precast.compiler.kernels.builder import Expr, PrimFunc, choose, larger, pieces, quotient, remainder, size, smaller
 from precast.compiler.kernels.cpu import activations
 from precast.compiler.kernels.cpu.builder import Builder, Pointer, index
 from precast.compiler.kernels.cpu.functions import evaluate
 from precast.compiler.kernels.cpu.instructions import InstructionSet
-from precast.compiler.kernels.cpu.primitives import first_lanes, load_padded, vector
-from precast.compiler.kernels.cpu.weights import Accumulate, Panel, Prefetch, open_panel, zero_totals
+from precast.compiler.kernels.cpu.primitives import constant, first_lanes, load_padded, vector
+from precast.compiler.kernels.cpu.weights import Accumulate, Pass, open_panel
 from precast.compiler.kernels.layouts import LinearTensors
 from precast.models.ops import Linear
 
 BLOCK_TOKENS = 128
 """Tokens that share one reading of a panel. More would push their activations out of the L2 cache."""
 
-PREFETCH_DISTANCE = 2048
+STREAMS = 4
+"""Panels that a thread reads by turns when memory is the limit. It gets a third more from four places than from one."""
+TURN_BYTES = 300
+PREFETCH_DISTANCE = 640
+LEAST_TASKS = 4
+"""For each thread, below which tasks take fewer panels."""
 
 Rows = Callable[[Expr], Pointer]
 """Finds a row of activations by its number."""
+Finder = Callable[[Expr, Expr], Pointer]
+"""Finds a panel by its number and its layer."""
+Streams = Callable[[], AbstractContextManager[tuple[Pointer, Pointer]]]
+"""Loops over a task's panels in every layer, giving each one's start and its sums."""
 
 
 def linear(instructions: InstructionSet, packings: Sequence[Packing], op: Linear) -> PrimFunc:
@@ -41,53 +51,88 @@ class Tiles:
         self.panel_rows = instructions.lanes * instructions.tile_vectors
         self.panel_bytes = packing.tile_bytes * self.panel_rows // TILE_ROWS
         self.block_tokens = round_up(BLOCK_TOKENS, instructions.tile_tokens)
+        self.floats = vector("float32", instructions.lanes)
 
+    def count_tasks(self, panels: int, layers: int, few_rows: Expr, runs: Expr = 1) -> Expr:
+        """Return how many tasks share the panels of `layers` matrices, for each of some runs of activations."""
+        most = larger(smaller(quotient(runs * panels, LEAST_TASKS * self.builder.threads()), STREAMS // layers), 1)
+        return self.builder.let(pieces(index(panels), tirx.Select(few_rows, most, index(1))))
+
+    @contextmanager
     def multiply(
-        self, layers: int, matrix: Callable[[Expr], Pointer], number: Expr, inputs: Rows, count: Expr
-    ) -> list[Pointer]:
-        """Return the sums [token, panel row] of the panel `number` of each of `layers` matrices."""
-        builder = self.builder
-        layer_bytes = 4 * self.panel_rows * (self.block_tokens + self.instructions.tile_tokens)
-        sums = builder.stack(layers * layer_bytes)
-        with builder.loop(layers) as layer:
-            start = builder.pin(matrix(layer) + number * self.panel_bytes)
-            panel = open_panel(builder, self.instructions, self.packing, start)
-            self.passes(panel, inputs, count, sums + layer * layer_bytes)
-        return [sums + layer * layer_bytes for layer in range(layers)]
+        self, panels: int, layers: int, task: Expr, tasks: Expr, find: Finder, inputs: Rows, count: Expr
+    ) -> Iterator[tuple[Expr, list[Pointer]]]:
+        """Loop over a task's panels, giving each one's number and its sums [token, panel row] in each layer.
 
-    def passes(self, panel: Panel, inputs: Rows, count: Expr, sums: Pointer) -> None:
-        """Fill `sums` [token, panel row]."""
+        They lie `tasks` apart, so the next task goes on where each of them ends.
+        """
         builder, full = self.builder, self.instructions.tile_tokens
-        group_bytes = self.packing.block_bytes * self.panel_rows // TILE_ROWS
-        with builder.when(count <= full):
-            # Memory is the limit. The tiles of a panel are read side by side, so fetch ahead of the last.
-            ahead = panel.start + (self.panel_bytes - self.packing.tile_bytes + PREFETCH_DISTANCE)
-            self.tile(panel, panel.accumulate, inputs, count, sums, Prefetch(ahead, index(group_bytes)))
-        with builder.when(count > full):
-            accumulate = panel.unpack()
-            passes = builder.let(pieces(count, full))
-            stride = builder.let(pieces(index(group_bytes), passes))
-            with builder.loop(passes) as number:
-                # Arithmetic is the limit. Each pass fetches its share of the next panel.
-                ahead = builder.pin(panel.start + self.panel_bytes + number * stride * self.packing.groups)
-                first = builder.let(number * full)
-                left, tile_sums = builder.let(count - first), sums + 4 * self.panel_rows * first
-                self.tile(panel, accumulate, lambda row: inputs(first + row), left, tile_sums, Prefetch(ahead, stride))
+        layer_bytes = 4 * self.panel_rows * (self.block_tokens + full)
+        sums, starts = builder.stack(STREAMS * layer_bytes), builder.stack(8 * STREAMS)
+        own = builder.let(pieces(panels - task, tasks))
+        with builder.loop(own) as turn, builder.loop(layers) as layer:
+            (starts + 8 * (turn * layers + layer)).store_pointer(find(builder.let(task + turn * tasks), layer))
 
-    def tile(
-        self, panel: Panel, accumulate: Accumulate, inputs: Rows, count: Expr, sums: Pointer, prefetch: Prefetch
-    ) -> None:
-        """Run the smallest register tile that covers `count` tokens, or the largest. Spare rows repeat the last."""
+        @contextmanager
+        def streams() -> Iterator[tuple[Pointer, Pointer]]:
+            with builder.loop(own * layers) as stream:
+                yield (starts + 8 * stream).pointer(), builder.pin(sums + stream * layer_bytes)
+
+        with builder.when(count <= full):
+            self._by_turns(streams, inputs, count)
+        with builder.when(count > full), streams() as (start, panel_sums):
+            self._passes(start, inputs, count, panel_sums)
+        with builder.loop(own) as turn:
+            yield builder.let(task + turn * tasks), [sums + (turn * layers + at) * layer_bytes for at in range(layers)]
+
+    def _by_turns(self, streams: Streams, inputs: Rows, count: Expr) -> None:
+        """Memory is the limit. Each panel has a few groups multiplied at a time, and its sums wait on the stack."""
+        builder, packing = self.builder, self.packing
+        turn_groups = max(TURN_BYTES // packing.block_bytes, 1)
+        # The tiles of a panel are read side by side, so fetch ahead of the last.
+        distance = self.panel_bytes - packing.tile_bytes + PREFETCH_DISTANCE
+        stride = index(-(-self.panel_bytes // packing.groups))
+        for rows in self._heights(inputs, count):
+            with streams() as (_, sums):
+                for place in itertools.chain(*self._places(sums, len(rows))):
+                    place.store(constant(0, self.floats))
+            with builder.loop(-(-packing.groups // turn_groups)) as turn, streams() as (start, sums):
+                first = builder.let(turn * turn_groups)
+                taken = smaller(packing.groups - first, turn_groups) if packing.groups % turn_groups else turn_groups
+                accumulate = open_panel(builder, self.instructions, packing, start).accumulate
+                self._tile(accumulate, rows, sums, Pass(first, taken, start + distance, stride), resume=True)
+
+    def _passes(self, start: Pointer, inputs: Rows, count: Expr, sums: Pointer) -> None:
+        """Arithmetic is the limit. Each pass over the panel fetches its share of the next."""
+        builder, full, groups = self.builder, self.instructions.tile_tokens, self.packing.groups
+        accumulate = open_panel(builder, self.instructions, self.packing, start).unpack()
+        passes = builder.let(pieces(count, full))
+        stride = builder.let(pieces(index(self.packing.block_bytes * self.panel_rows // TILE_ROWS), passes))
+        with builder.loop(passes) as number:
+            ahead, first = builder.pin(start + self.panel_bytes + number * stride * groups), builder.let(number * full)
+            for rows in self._heights(lambda row: inputs(first + row), builder.let(count - first)):
+                self._tile(accumulate, rows, sums + 4 * self.panel_rows * first, Pass(0, groups, ahead, stride))
+
+    def _heights(self, inputs: Rows, count: Expr) -> Iterator[list[Pointer]]:
+        """Branch to the smallest register tile that covers `count` tokens, or the largest. Spare rows repeat the last."""
         builder, full = self.builder, self.instructions.tile_tokens
         heights = sorted({1, max(full // 2, 1), full})
         for below, height in zip([0, *heights], heights, strict=False):
             with builder.when(tirx.all(count > below, smaller(count, full) <= height)):
-                rows = [builder.pin(inputs(smaller(row, count - 1))) for row in range(height)]
-                totals = zero_totals(panel, height)
-                accumulate(rows, totals, prefetch)
-                for row, row_totals in enumerate(totals):
-                    for column, total in enumerate(row_totals):
-                        (sums + 4 * (row * self.panel_rows + column * panel.lanes)).store(total.value)
+                yield [builder.pin(inputs(smaller(row, count - 1))) for row in range(height)]
+
+    def _places(self, sums: Pointer, height: int) -> list[list[Pointer]]:
+        columns = range(0, self.panel_rows, self.instructions.lanes)
+        return [[sums + 4 * (row * self.panel_rows + column) for column in columns] for row in range(height)]
+
+    def _tile(
+        self, accumulate: Accumulate, rows: Sequence[Pointer], sums: Pointer, groups: Pass, resume: bool = False
+    ) -> None:
+        places, zero = self._places(sums, len(rows)), constant(0, self.floats)
+        totals = [[self.builder.register(at.load(self.floats) if resume else zero) for at in row] for row in places]
+        accumulate(rows, totals, groups)
+        for place, total in zip(itertools.chain(*places), itertools.chain(*totals), strict=True):
+            place.store(total.value)
 
 
 class _Generator:
@@ -108,23 +153,30 @@ class _Generator:
 
     def generate(self) -> PrimFunc:
         builder, tensors = self.builder, self.tensors
-        *firsts, panels = accumulate((-(-width // self.panel_rows) for width in tensors.widths), initial=0)
-        with builder.parallel(pieces(self.tokens, self.block_tokens) * panels) as task:
-            first_token = builder.let(quotient(task, panels) * self.block_tokens)
-            count = builder.let(smaller(self.tokens - first_token, self.block_tokens))
-            number = builder.let(remainder(task, panels))
-            output = builder.let(sum((index(number >= first) for first in firsts[1:]), index(0)))
-            number = builder.let(number - choose(output, firsts))
+        *firsts, panels = itertools.accumulate((-(-width // self.panel_rows) for width in tensors.widths), initial=0)
 
-            inputs = self.inputs + first_token * self.input_bytes
-            sums = self.tiles.multiply(
-                tensors.layers,
-                lambda layer: builder.choose(output + layer, tensors.weights),
-                number,
-                lambda row: inputs + row * self.input_bytes,
-                count,
+        def locate(number: Expr) -> tuple[Expr, Expr]:
+            """Return the output that a panel is for, and its number in that."""
+            output = builder.let(sum((index(number >= first) for first in firsts[1:]), index(0)))
+            return output, builder.let(number - choose(output, firsts))
+
+        def find(number: Expr, layer: Expr) -> Pointer:
+            output, number = locate(number)
+            return builder.choose(output + layer, tensors.weights) + number * self.tiles.panel_bytes
+
+        tasks = self.tiles.count_tasks(panels, tensors.layers, self.tokens <= self.tiles.instructions.tile_tokens)
+        with builder.parallel(pieces(self.tokens, self.block_tokens) * tasks) as task:
+            first_token, own = (
+                builder.let(quotient(task, tasks) * self.block_tokens),
+                builder.let(remainder(task, tasks)),
             )
-            self.write(sums, output, number, first_token, count)
+            count = builder.let(smaller(self.tokens - first_token, self.block_tokens))
+
+            def row(at: Expr) -> Pointer:
+                return self.inputs.at((first_token + at) * self.input_bytes)
+
+            with self.tiles.multiply(panels, tensors.layers, own, tasks, find, row, count) as (number, sums):
+                self.write(sums, *locate(number), first_token, count)
         return builder.finish()
 
     def write(self, sums: Sequence[Pointer], output: Expr, number: Expr, first_token: Expr, count: Expr) -> None:

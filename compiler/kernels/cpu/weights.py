@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from precast.compiler.formats import BITS, F32, FLOAT_TYPES, GROUP, LINE, STEPS, TILE_ROWS, Packing
-from precast.compiler.kernels.builder import Expr, quotient
+from precast.compiler.kernels.builder import Expr, quotient, smaller
 from precast.compiler.kernels.cpu import activations
 from precast.compiler.kernels.cpu.builder import Builder, Pointer, Register, index
 from precast.compiler.kernels.cpu.grids import GridExpander, Lines
@@ -33,8 +33,8 @@ from precast.compiler.kernels.cpu.primitives import (
 Totals = Sequence[Sequence[Register]]
 """[token][vector]"""
 
-Accumulate = Callable[[Sequence[Pointer], Totals, "Prefetch"], None]
-"""Add the products of a panel and some rows of activations to their totals."""
+Accumulate = Callable[[Sequence[Pointer], Totals, "Pass"], None]
+"""Add the products of part of a panel and some rows of activations to their totals."""
 
 
 @dataclass(frozen=True)
@@ -64,10 +64,12 @@ def _code_range(packing: Packing) -> Range:
 
 
 @dataclass(frozen=True)
-class Prefetch:
-    """Memory to ask for during one pass over a panel: `stride` more bytes at each group."""
+class Pass:
+    """Some groups of a panel's columns, and the memory to ask for meanwhile: at group n, `ahead + n * stride`."""
 
-    start: Pointer
+    first: Expr
+    count: Expr
+    ahead: Pointer
     stride: Expr
 
 
@@ -99,7 +101,7 @@ class Panel:
         self.rows = self.lanes * self.vectors
         self.floats = vector("float32", self.lanes)
 
-    def accumulate(self, inputs: Sequence[Pointer], totals: Totals, prefetch: Prefetch) -> None:
+    def accumulate(self, inputs: Sequence[Pointer], totals: Totals, groups: Pass) -> None:
         """An `Accumulate` that reads the packed weights."""
         raise NotImplementedError
 
@@ -112,15 +114,15 @@ class Panel:
         tile, row = divmod(column * self.lanes, TILE_ROWS)
         return self.start.at(tile * self.packing.tile_bytes + (self.first_row + row) * row_bytes + offset)
 
-    def fetch_ahead(self, prefetch: Prefetch, group: Expr) -> None:
-        start = self.builder.pin(prefetch.start + group * prefetch.stride)
+    def fetch_ahead(self, groups: Pass, group: Expr) -> None:
+        start = self.builder.pin(groups.ahead + group * groups.stride)
         for line in range(0, self.packing.block_bytes * self.rows // TILE_ROWS, LINE):
             (start + line).prefetch()
 
 
 class FloatPanel(Panel):
-    def accumulate(self, inputs: Sequence[Pointer], totals: Totals, prefetch: Prefetch) -> None:
-        self._accumulate(self.weights, inputs, totals, prefetch)
+    def accumulate(self, inputs: Sequence[Pointer], totals: Totals, groups: Pass) -> None:
+        self._accumulate(self.weights, inputs, totals, groups)
 
     def unpack(self) -> Accumulate:
         if self.packing.format == F32:
@@ -141,19 +143,28 @@ class FloatPanel(Panel):
         return load_floats(source, FLOAT_TYPES[self.packing.format], self.lanes)
 
     def _accumulate(
-        self, read: Callable[[Expr, int], Expr], inputs: Sequence[Pointer], totals: Totals, prefetch: Prefetch
+        self, read: Callable[[Expr, int], Expr], inputs: Sequence[Pointer], totals: Totals, groups: Pass
     ) -> None:
+        builder, width = self.builder, GROUP // STEPS
         line_bytes = self.packing.block_bytes * self.rows // TILE_ROWS // STEPS
-        stride = self.builder.let(prefetch.stride >> 3)
-        for start, count in self.builder.chunks(self.packing.columns, GROUP // STEPS):
+        stride, (whole, rest) = builder.let(groups.stride >> 3), divmod(self.packing.columns, width)
+
+        def add(step: Expr, count: int) -> None:
             for line in range(0, line_bytes, LINE):
-                (prefetch.start + (start >> 2) * stride + line).prefetch()
-            for at in range(count):
-                weights = [read(start + at, column) for column in range(self.vectors)]
+                (groups.ahead + step * stride + line).prefetch()
+            for at in (step * width + offset for offset in range(count)):
+                weights = [read(at, column) for column in range(self.vectors)]
                 for row, row_totals in zip(inputs, totals, strict=True):
-                    value = splat((row + 4 * (start + at)).load("float32"), self.lanes)
+                    value = splat((row + 4 * at).load("float32"), self.lanes)
                     for total, weight in zip(row_totals, weights, strict=True):
                         total.value = fma(weight, value, total.value)
+
+        end = builder.let(index(groups.first + groups.count) * STEPS)
+        with builder.loop(smaller(end, whole) - groups.first * STEPS) as step:
+            add(builder.let(groups.first * STEPS + step), width)
+        if rest:
+            with builder.when(end > whole):
+                add(index(whole), rest)
 
 
 class IntegerPanel(Panel):
@@ -166,8 +177,8 @@ class IntegerPanel(Panel):
         self._expand = GridExpander(builder, packing, self.lanes, self.vectors, self._stored) if packing.grid else None
         self._row_factors = self._factors(0) if packing.format.row_factors else None
 
-    def accumulate(self, inputs: Sequence[Pointer], totals: Totals, prefetch: Prefetch) -> None:
-        self._accumulate(self.group, inputs, totals, prefetch)
+    def accumulate(self, inputs: Sequence[Pointer], totals: Totals, groups: Pass) -> None:
+        self._accumulate(self.group, inputs, totals, groups)
 
     def unpack(self) -> Accumulate:
         if self.packing.format.bits == 8:
@@ -281,11 +292,12 @@ class IntegerPanel(Panel):
         return self.builder.let(codes)
 
     def _accumulate(
-        self, read: Callable[[Expr], Group], inputs: Sequence[Pointer], totals: Totals, prefetch: Prefetch
+        self, read: Callable[[Expr], Group], inputs: Sequence[Pointer], totals: Totals, groups: Pass
     ) -> None:
         builder, pairs = self.builder, STEPS // 2 // self.packing.parts
-        with builder.loop(self.packing.groups) as number:
-            self.fetch_ahead(prefetch, number)
+        with builder.loop(groups.count) as turn:
+            number = builder.let(groups.first + turn)
+            self.fetch_ahead(groups, number)
             group = read(number)
             records = [builder.pin(row + number * activations.RECORD_BYTES) for row in inputs]
             for part, scales in enumerate(group.scales):
@@ -315,7 +327,3 @@ class IntegerPanel(Panel):
 
 def open_panel(builder: Builder, instructions: InstructionSet, packing: Packing, start: Pointer) -> Panel:
     return (IntegerPanel if packing.quantized else FloatPanel)(builder, instructions, packing, start)
-
-
-def zero_totals(panel: Panel, tokens: int) -> Totals:
-    return [[panel.builder.register(constant(0, panel.floats)) for _ in range(panel.vectors)] for _ in range(tokens)]
