@@ -114,7 +114,7 @@ class Tiles:
                 self._tile(accumulate, rows, sums + 4 * self.panel_rows * first, Pass(0, groups, ahead, stride))
 
     def _heights(self, inputs: Rows, count: Expr) -> Iterator[list[Pointer]]:
-        """Branch to the smallest register tile that covers `count` tokens, or the largest. Spare rows repeat the last."""
+        """Branch to the smallest register tile that covers `count` tokens, or the largest. Spare rows are copies."""
         builder, full = self.builder, self.instructions.tile_tokens
         heights = sorted({1, max(full // 2, 1), full})
         for below, height in zip([0, *heights], heights, strict=False):
