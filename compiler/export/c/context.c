@@ -8,7 +8,7 @@
 
 #define DEFAULT_CACHE_BYTES 4000000000
 
-enum { MOST_THREADS = 1024, DEFAULT_CAPACITY = 32768, LEAST_DEFAULT_CAPACITY = 256 };
+enum { MOST_THREADS = 1024, DEFAULT_CAPACITY = 32768, LEAST_DEFAULT_CAPACITY = 256, DEFAULT_STEP = 128 };
 
 static size_t smaller(size_t first, size_t second) { return first < second ? first : second; }
 
@@ -40,9 +40,8 @@ static precast_status settle(const precast_model *model, precast_settings *setti
     settings->step_tokens = settings->capacity = settings->capacity ? settings->capacity : pc_export.context;
     return PRECAST_OK;
   }
-  // A larger step costs memory, and pays only where it gives more threads a share of attention.
-  size_t ample = settings->threads > 4 ? 32 * settings->threads : 128, memory = pc_usable_memory();
-  if (!settings->step_tokens) settings->step_tokens = smaller(ample, pc_export.step_tokens);
+  size_t memory = pc_usable_memory();
+  if (!settings->step_tokens) settings->step_tokens = smaller(DEFAULT_STEP, pc_export.step_tokens);
   if (!settings->capacity) settings->capacity = default_capacity(model, settings->step_tokens, memory);
   size_t needed = pc_cache_bytes(settings->capacity, settings->step_tokens);
   if (needed > memory) {

@@ -53,7 +53,7 @@ typedef struct precast_context precast_context;
 typedef struct {
   size_t threads;     /* Every usable core. */
   size_t capacity;    /* Most tokens of a prompt and its answer: the model's, up to 32,768 and to what memory holds. */
-  size_t step_tokens; /* Most tokens that are read at once: 32 a thread, from 128 to 512. */
+  size_t step_tokens; /* Most tokens that are read at once: 128. Up to 512 takes memory, and suits many threads. */
 } precast_settings;
 
 /* Start from the `sampling` of precast_describe, which is at first the model's own. */
