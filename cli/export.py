@@ -6,6 +6,7 @@ from typing import Any, cast
 import click
 
 from precast.cli.options import ending_as_interrupt, model_options, resolve_model
+from precast.runtime.bundle import storage
 from precast.runtime.bundle.on_demand import require_compiler
 
 
@@ -24,6 +25,10 @@ def command(output: Path, target: str | None, tokens_only: bool, **source: Any) 
 
     if source["adapters"]:
         raise click.UsageError("An export has no --adapter to choose among. Merge one with --lora.")
+    if source["mmproj"]:
+        raise click.UsageError("An export reads no images. Leave out --mmproj.")
+    # A bundle's vision tower is left behind with no rebuild.
+    source["text_only"] = not storage.is_bundle(source["model"])
     export = Export(output, target or "native", Progress(shown=True))
     bundle = resolve_model(**source)
     with ending_as_interrupt():
@@ -33,4 +38,4 @@ def command(output: Path, target: str | None, tokens_only: bool, **source: Any) 
 
 _SHARED = {option.name: cast(click.Option, option) for option in command.params}
 _SHARED["target"].help = "native, x86-64, aarch64, macos-arm64 or windows-x86-64.  [default: native]"
-_SHARED["adapters"].hidden = True
+_SHARED["adapters"].hidden = _SHARED["mmproj"].hidden = _SHARED["text_only"].hidden = True

@@ -39,7 +39,6 @@ class Export:
         contents, start = Contents(bundle), time.monotonic()
         manifest = contents.manifest
         self._progress.say(f"Exporting {manifest.name}: {manifest.quantization} weights, target {self._target.name}")
-        contents.verify(manifest.files.keys() - {library.file for library in manifest.target.libraries})
         try:
             description = Description(contents, tokens_only)
         except CompileError as error:

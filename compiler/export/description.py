@@ -9,11 +9,11 @@ from operator import attrgetter
 from precast.compiler.export.spelling import array, literal
 from precast.compiler.export.text.compile import compile_text
 from precast.compiler.export.variants import program_symbol
-from precast.compiler.networks import Network, OnnxNetwork, network_of
-from precast.compiler.sources import COPY_BYTES
+from precast.compiler.networks import OnnxNetwork
+from precast.compiler.sources import BundleSource
 from precast.compiler.targets import Variant
 from precast.runtime.bundle.files import ALIGNMENT, Contents, weights_header
-from precast.runtime.bundle.manifest import SAMPLING_DEFAULTS, TOKENIZER, WEIGHTS, Tensor, TensorFormat
+from precast.runtime.bundle.manifest import SAMPLING_DEFAULTS, WEIGHTS, Tensor, TensorFormat
 from precast.runtime.cache.groups import KINDS
 from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.errors import CompileError
@@ -27,16 +27,15 @@ class Description:
     """Making one refuses whatever an export cannot reproduce."""
 
     def __init__(self, contents: Contents, tokens_only: bool) -> None:
-        self._contents, self._manifest = contents, contents.manifest
-        manifest = contents.manifest
-        self.network: Network = network_of(contents)
+        self._source = source = BundleSource(contents, text_only=True)
+        self._manifest = manifest = contents.manifest
+        self.network, self.tensors = source.network, source.plan()
         if isinstance(self.network, OnnxNetwork):
             raise CompileError("It is an ONNX graph, which needs TVM's runtime. Export the model's safetensors.")
         if manifest.adapters:
             raise CompileError("It has adapters to choose among. Export the model with --lora, which merges one.")
-        self.tensors = manifest.tensors
         self._components = self.network.describe("cpu")
-        self._vocabulary = min(Tokenizer(contents.text(TOKENIZER)).size, manifest.main.vocab_size)
+        self._vocabulary = min(Tokenizer(source.tokenizer_json).size, manifest.main.vocab_size)
         tables = b"" if tokens_only else self._text_tables()
         tables += bytes(-len(tables) % ALIGNMENT)
         # Plain ASCII, since the library compares it with the JSON as that is spelled.
@@ -59,9 +58,7 @@ class Description:
 
     def weights(self) -> Iterator[bytes | memoryview]:
         yield self._head
-        data = self._contents.tensor_bytes()[: self.file_bytes - len(self._head)]
-        for start in range(0, len(data), COPY_BYTES):
-            yield data[start : start + COPY_BYTES]
+        yield from self._source.encode(self.tensors)
 
     def source(self, variants: Sequence[Variant]) -> str:
         """Return the C that defines `pc_export`."""
@@ -99,10 +96,10 @@ class Description:
         return f'#include "program.h"\n{programs}\nconst pc_description pc_export = {literal(fields)};\n'
 
     def _text_tables(self) -> bytes:
-        contents, encoder = self._contents, self._components.text_encoder
+        source, encoder = self._source, self._components.text_encoder
         if encoder:
-            return compile_text(contents.text(TOKENIZER), None, self._manifest.text, lowercase=encoder.lowercase)
-        return compile_text(contents.text(TOKENIZER), contents.chat_template(), self._manifest.text)
+            return compile_text(source.tokenizer_json, None, source.text, lowercase=encoder.lowercase)
+        return compile_text(source.tokenizer_json, source.chat_template, source.text)
 
     def _extents(self) -> Iterator[tuple[int, int, bool]]:
         start = 0

@@ -15,7 +15,7 @@ from support.commands import ROOT, output_of, require_program
 from support.exports import CHAT, SAMPLED, SOURCES, printed, printed_by_python
 
 FOLDERS = SOURCES / "c", SOURCES / "text" / "c", ROOT / "compiler" / "kernels" / "cpu"
-PROGRAMS = ROOT / "tests" / "export" / "c"
+FUZZER, CONTEXTS = ROOT / "tests" / "export" / "fuzz.c", ROOT / "tests" / "released" / "header-1" / "contexts.c"
 ADDRESS = "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"
 
 
@@ -66,9 +66,9 @@ def test_run_is_clean(library, generated, bundle):
 
 def test_contexts_on_several_threads_share_weights_never_race_and_never_allocate(library, generated, tmp_path):
     folder, files = generated
-    clang(PROGRAMS / "contexts.c", *library, "-o", tmp_path / "address")
+    clang(CONTEXTS, *library, "-o", tmp_path / "address")
     sources = (file for part in FOLDERS for file in part.glob("*.c"))
-    clang("-fsanitize=thread", PROGRAMS / "contexts.c", *sources, *files, "-lm", "-o", tmp_path / "thread")
+    clang("-fsanitize=thread", CONTEXTS, *sources, *files, "-lm", "-o", tmp_path / "thread")
     first, second = (
         output_of(*with_fixed_addresses(tmp_path / name), folder / "weights.safetensors")
         for name in ("address", "thread")
@@ -77,7 +77,7 @@ def test_contexts_on_several_threads_share_weights_never_race_and_never_allocate
 
 
 def test_fuzzing_the_weights_header_and_the_interface_finds_nothing(library, generated, tmp_path):
-    clang("-fsanitize=fuzzer", PROGRAMS / "fuzz.c", *library, "-o", tmp_path / "fuzz")
+    clang("-fsanitize=fuzzer", FUZZER, *library, "-o", tmp_path / "fuzz")
     (seeds := tmp_path / "seeds").mkdir()
     (seeds / "header").write_bytes(b'\1\x08\0{"__metadata__":{"precast_export":"1","model":"tiny')
     (seeds / "chat").write_bytes(b"\x0e\2\3sys\7\1e\1\x0da<|im_end|>\xc3\xa9\xf9\0\1\3two\xf9\0\4\1\x20\0\2hi\xf9\0")

@@ -126,7 +126,7 @@ PRECAST_API precast_status precast_tokenize(precast_context *context, const char
                                             int32_t *tokens, size_t capacity, size_t *count, precast_error *error);
 
 /* These two append to the context, and leave the work to precast_next or precast_embed. A text may spell special
- * tokens, and the first in an empty context gets the tokenizer's own. */
+ * tokens, and the first in an empty context gets the tokenizer's own. An embedder takes only that first one. */
 PRECAST_API precast_status precast_feed(precast_context *context, const char *text, size_t size, precast_error *error);
 PRECAST_API precast_status precast_feed_tokens(precast_context *context, const int32_t *tokens, size_t count,
                                                precast_error *error);

@@ -86,6 +86,10 @@ precast_status precast_feed_tokens(precast_context *context, const int32_t *toke
 
 precast_status precast_feed(precast_context *context, const char *text, size_t size, precast_error *error) {
   TRY(require_text(context, text, size, error));
+  if (pc_export.dimensions && context->length) {
+    // It would follow the token that closes the first.
+    return pc_fail(error, PRECAST_INVALID, "An embedder takes one text at a time. Embed or rewind the last one first.");
+  }
   pc_tokens found = {context->fresh, context->settings.capacity, 0};
   pc_text_status status = pc_text_encode(context->text, string(text, size), !context->length, &found);
   if (found.count > found.capacity) return too_long(context, context->length + found.count, error);

@@ -1,5 +1,4 @@
 // Calls every function of the interface, from contexts on several threads with small stacks, and prints their answers.
-// Written against version 1 of precast.h, which tests/released holds the library to.
 
 #include <precast.h>
 #include <pthread.h>
