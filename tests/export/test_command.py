@@ -74,7 +74,7 @@ def test_a_folder_with_anything_else_in_it_is_left_alone(bundle, folder, tmp_pat
 
 
 def test_bundles_that_cannot_be_exported_are_refused_by_name(adapted_bundle, tmp_path):
-    for bundle, message in ((export_bundle("bert"), "ONNX graph"), (adapted_bundle(), "has adapters")):
+    for bundle, message in ((export_bundle("mpnet"), "ONNX graph"), (adapted_bundle(), "has adapters")):
         with pytest.raises(CompileError, match=f"Cannot export .*{message}"):
             Export(tmp_path / "out", "native").write(bundle)
     assert not any(tmp_path.iterdir())
