@@ -29,7 +29,7 @@ _OPTIONS = (
         "--max-batch-tokens",
         type=int,
         metavar="N",
-        help="Most tokens of one step.  [default: 32 a thread, from 128 to 512; 512 on a GPU]",
+        help="Most tokens of one step.  [default: 32 a thread, from 128 to 512; 2048 on a GPU]",
     ),
     click.option(
         "--cache-reuse",

@@ -12,7 +12,7 @@ import click
 
 from precast.runtime.bundle import storage
 from precast.runtime.bundle.files import Contents
-from precast.runtime.bundle.manifest import KVType, Quantization
+from precast.runtime.bundle.manifest import KVType, Manifest, Quantization, Split
 from precast.runtime.bundle.on_demand import compile_into_cache, has_compiler
 from precast.runtime.device.gpu.presence import runs_as, spell_out
 from precast.runtime.errors import CompileError
@@ -84,6 +84,13 @@ _COMPILE_OPTIONS = (
         help="native, cuda, metal, or for another machine x86-64, aarch64, macos-arm64, cuda:sm_90 and the like.  "
         "[default: native, which is the CPU, or a bundle's own]",
     ),
+    click.option(
+        "--gpu-layers",
+        type=click.IntRange(min=0),
+        metavar="N",
+        help="Put only the last N layers on the GPU, and run the others on the CPU.  [default: all]",
+    ),
+    click.option("--cpu-experts", is_flag=True, help="Run a GPU model's experts on the CPU."),
 )
 
 trust_option = click.option(
@@ -117,9 +124,12 @@ def resolve_model(
     target: str | None = None,
     mmproj: str | None = None,
     text_only: bool = False,
+    gpu_layers: int | None = None,
+    cpu_experts: bool = False,
 ) -> Path:
     """Return the path of a bundle, compiling a source into the user's cache first where that is needed."""
     target = target and spell_out(target)
+    split = {"gpu_layers": gpu_layers, "cpu_experts": cpu_experts} if gpu_layers is not None or cpu_experts else {}
     if storage.is_bundle(model):
         bundle = Contents(model)
         bundle.require_weights(quant, revision, calibration, lora)
@@ -138,19 +148,27 @@ def resolve_model(
             )
         target = None if target and runs_as(bundle.manifest.target, target) else target
         text_only = text_only and bundle.manifest.components.image_encoder is not None
-        if not (adapters or target or text_only or mmproj):
+        if split and not target and _has_split(bundle.manifest, gpu_layers, cpu_experts):
+            split = {}
+        if not (adapters or target or split or text_only or mmproj):
             return bundle.path
 
     options: dict[str, Any] = {"quant": quant, "kv_dtype": kv_dtype, "revision": revision, "calibration": calibration}
     options |= {"lora": lora, "long_context": long_context, "mmproj": mmproj, "text_only": text_only}
-    if has_compiler() and not adapters and target in (None, "native"):
+    if has_compiler() and not (adapters or split) and target in (None, "native"):
         from precast.compiler.cache import Recipe
 
         # The child would find it too, but starting one takes a good part of a warm start.
         if found := Recipe(model, **options).find():
             return found
     with ending_as_interrupt():
-        return compile_into_cache(model, adapters=adapters, target=target, **options)
+        return compile_into_cache(model, adapters=adapters, target=target, **split, **options)
+
+
+def _has_split(manifest: Manifest, gpu_layers: int | None, cpu_experts: bool) -> bool:
+    if manifest.target.device == "cpu" or not (decoder := manifest.components.decoder):
+        return False
+    return decoder.split == Split.asked(decoder.layers, gpu_layers, cpu_experts)
 
 
 @contextmanager

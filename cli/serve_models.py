@@ -27,7 +27,7 @@ from precast.server.served import Card
 
 _DECODER_FLAGS = (
     *("kv_cache_tokens", "max_batch_tokens", "cache_reuse", "prompt_cache", "prompt_cache_gb", "draft", "device"),
-    *("chat_template", "kv_dtype", "long_context", "mmproj"),
+    *("chat_template", "kv_dtype", "long_context", "mmproj", "gpu_layers", "cpu_experts"),
 )
 """Given to several models at once, these pass over the encoders."""
 

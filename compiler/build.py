@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from precast.compiler.checkpoints.lora import Adapter, open_adapters
 from precast.compiler.networks import DecoderNetwork
-from precast.compiler.options import require_choices
-from precast.compiler.processes import LibraryJob, start_jobs
+from precast.compiler.options import require_choices, require_split
+from precast.compiler.processes import LibraryJob, spec_for, start_jobs
 from precast.compiler.progress import Progress
 from precast.compiler.sources import Source, open_source
 from precast.models.config import ConfigError
@@ -59,6 +59,8 @@ def compile(
     quant: Quantization | None = None,
     kv_dtype: KVType | None = None,
     target: str | None = None,
+    gpu_layers: int | None = None,
+    cpu_experts: bool = False,
     revision: str | None = None,
     calibration: str | os.PathLike[str] | None = None,
     lora: str | os.PathLike[str] | None = None,
@@ -79,6 +81,9 @@ def compile(
     `lora` is a PEFT adapter to merge into the weights. `adapters` are kept beside them by name, for requests to choose
     among, and are added to any that a bundle has. `long_context` chooses the long factors of a LongRoPE model.
     `mmproj` is the vision tower of a GGUF model, where that is not found beside it. `text_only` leaves any tower out.
+
+    For a GPU, `gpu_layers` leaves all but so many layers on the CPU, and `cpu_experts` leaves every expert there. With
+    neither, a bundle keeps the split that it has.
     """
     require_choices(quant, kv_dtype)
     output, report, start = Path(output), Progress(progress), time.monotonic()
@@ -90,9 +95,13 @@ def compile(
             raise CompileError(f"--dump-ir is inside {output}, which is replaced whole. Choose a folder outside it.")
         named = open_adapters(adapters or {}, report)
         opened = open_source(source, quant, revision, calibration, report, lora, long_context, mmproj, text_only)
+        target = target or opened.target
+        if gpu_layers is not None or cpu_experts:
+            require_split(target, gpu_layers)
+            opened.split(gpu_layers, cpu_experts)
         with staging_folder(output) as staging:
             staged = staging / "bundle"
-            build = Build(opened, staged, kv_dtype, target or opened.target, report, named)
+            build = Build(opened, staged, kv_dtype, target, report, named)
             build.require_space(output, copies=2 if packed else 1)
             build.run(dump_ir)
             if packed:
@@ -133,6 +142,8 @@ class Build:
         if not components.image_encoder and any(tensor.for_images for tensor in tensors):
             components = source.network.describe(self._target.device)
         self._network = source.network
+        if isinstance(self._network, DecoderNetwork):
+            tensors = self._network.with_layers(tensors, self._target.device)
         stop_tokens, suppressed = (
             tuple(token for token in tokens if token < components.main.vocab_size)
             for tokens in (source.text.stop_tokens, source.text.suppress_tokens)
@@ -202,17 +213,28 @@ class Build:
             files = self._write_data()
             self._progress.say(f"Building code for {', '.join(job.variant for job in jobs)}")
             finish_jobs()
+        if self._target.device != "cpu":
+            workspace_bytes, components = jobs[0].take_workspace_bytes(), self._manifest.components
+            decoder = components.decoder and replace(components.decoder, workspace_bytes=workspace_bytes)
+            self._manifest = replace(self._manifest, components=replace(components, decoder=decoder))
 
-        host = replace(self._host, libraries=borrowed) if borrowed else self._target
-        self._write_manifest(host, files, None)
+        self._write_manifest(self._for_this_machine(borrowed) if borrowed else self._manifest, files, None)
         probe = record_probe(Bundle(Contents(self._folder)))
         for library in borrowed:
             (self._folder / library.file).unlink()
-        self._write_manifest(self._target, files, probe)
+        self._write_manifest(self._manifest, files, probe)
+
+    def _for_this_machine(self, libraries: tuple[Library, ...]) -> Manifest:
+        manifest = replace(self._manifest, target=replace(self._host, libraries=libraries))
+        if self._target.device == "cpu":
+            return manifest
+        components = self._network.describe("cpu")
+        decoder = components.decoder and replace(components.decoder, adapters=manifest.adapters)
+        return replace(manifest, components=replace(components, decoder=decoder))
 
     def _aim_at(self, target: str) -> None:
         """Find the tools for a target, and for this machine too if it cannot run the result."""
-        self._target = self._host = _describe(require_tools(target))
+        self._target = self._host = _describe(spec_for(self._source.network, require_tools(target)))
         if not _runnable(self._target):
             self._host = _describe(require_tools("native"))
 
@@ -256,12 +278,11 @@ class Build:
                 yield piece
                 advance(piece.nbytes)
 
-    def _write_manifest(self, target: Target, data: dict[str, File], probe: Probe | None) -> None:
-        libraries = [self._folder / library.file for library in target.libraries]
+    def _write_manifest(self, manifest: Manifest, data: dict[str, File], probe: Probe | None) -> None:
+        libraries = [self._folder / library.file for library in manifest.target.libraries]
         # Written again so that they reach the disk before the rename does, as the other files have.
         files = {path.name: write_file(path, [path.read_bytes()]) for path in libraries} | data
-        manifest = replace(self._manifest, target=target, files=files, probe=probe)
-        write_file(self._folder / MANIFEST, [encode(manifest)])
+        write_file(self._folder / MANIFEST, [encode(replace(manifest, files=files, probe=probe))])
 
 
 def require_tools(target: str) -> "TargetSpec":

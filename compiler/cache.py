@@ -131,6 +131,8 @@ class Recipe:
     mmproj: str | os.PathLike[str] | None = None
     text_only: bool = False
     target: str = "native"
+    gpu_layers: int | None = None
+    cpu_experts: bool = False
     root: Path | None = None
 
     def find(self) -> Path | None:
@@ -187,6 +189,7 @@ class Recipe:
         ]
         choices += [machine, adapter, "long context" if self.long_context else None]
         choices += ["text only"] * self.text_only + ([_location(Path(self.mmproj))] if self.mmproj else [])
+        choices += [[self.gpu_layers, self.cpu_experts]] * (self.gpu_layers is not None or self.cpu_experts)
         choices += sorted((name, _location(each)) for name, each in (self.adapters or {}).items())
         # In the hub's cache, a GGUF file is a link to one that is named for its hash.
         name = model_name(Path(self.source if is_gguf(self.source) else location).name)

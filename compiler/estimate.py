@@ -32,7 +32,8 @@ from precast.models.ops import Weight
 from precast.models.recipe import RECIPE
 from precast.runtime.bundle.manifest import Quantization
 from precast.runtime.cache.groups import managers_for
-from precast.runtime.cache.sizing import DEFAULT_CACHE_TOKENS, WORKING_BYTES
+from precast.runtime.cache.memories import WORKING_BYTES
+from precast.runtime.cache.sizing import DEFAULT_CACHE_TOKENS
 
 SHORT_CONTEXT = 4096
 LIBRARY_BYTES = 1_000_000

@@ -12,10 +12,21 @@ from msgspec.structs import replace
 from precast.compiler.options import DEFAULT_KV_DTYPE
 from precast.models.recipe import RECIPE, Normalize, Recipe
 from precast.runtime.bundle.files import Contents
-from precast.runtime.bundle.manifest import GRAPH, Components, Decoder, EncoderText, KVType, Pooling, TextEncoder
+from precast.runtime.bundle.manifest import (
+    GRAPH,
+    Components,
+    Decoder,
+    EncoderText,
+    KVType,
+    Pooling,
+    Split,
+    Tensor,
+    TextEncoder,
+)
 from precast.runtime.errors import BundleError, CompileError
 
 if TYPE_CHECKING:
+    from precast.compiler.graph.placement import Placement
     from precast.models.layers.decoder import Decoder as DecoderModel
     from precast.models.layers.encoder import Encoder as EncoderModel
     from precast.models.towers.tower import Tower
@@ -28,9 +39,29 @@ class DecoderNetwork(msgspec.Struct, frozen=True, tag=True):
     kv_dtype: KVType = DEFAULT_KV_DTYPE
     adapted: tuple[str, ...] = ()
     """The matrices that some adapter changes."""
+    split: Split = Split()
+    """Only a GPU heeds it."""
 
     def with_cache(self, kv_dtype: KVType) -> "DecoderNetwork":
         return replace(self, kv_dtype=kv_dtype)
+
+    def with_split(self, gpu_layers: int | None, cpu_experts: bool) -> "DecoderNetwork":
+        model = self.define()
+        if cpu_experts and not model.chosen_experts:
+            raise CompileError("It has no experts. Leave out --cpu-experts, and give --gpu-layers if it is too large.")
+        return replace(self, split=Split.asked(len(model.blocks), gpu_layers, cpu_experts))
+
+    def placement(self, device: str) -> "Placement":
+        from precast.compiler.graph.placement import ON_A_CPU, Placement
+
+        return ON_A_CPU if device == "cpu" else Placement(on_gpu=True, split=self.split)
+
+    def with_layers(self, tensors: tuple[Tensor, ...], device: str) -> tuple[Tensor, ...]:
+        """Give each tensor the layer by which a split places it."""
+        from precast.compiler.graph.placement import weight_layers
+
+        layers = {} if device == "cpu" else weight_layers(self.define())
+        return tuple(replace(tensor, layer=layers.get(tensor.name)) for tensor in tensors)
 
     def define(self) -> "DecoderModel":
         from precast.models.families import define
@@ -47,7 +78,7 @@ class DecoderNetwork(msgspec.Struct, frozen=True, tag=True):
         from precast.compiler.graph.tracing import trace
 
         tower = self.tower()
-        module = trace(self.define(), self.kv_dtype, on_gpu=device != "cpu", adapted=self.adapted, tower=tower)
+        module = trace(self.define(), self.kv_dtype, self.placement(device), self.adapted, tower)
         if tower:
             module.update(trace_tower(tower, self.kv_dtype))
         return module
@@ -56,7 +87,7 @@ class DecoderNetwork(msgspec.Struct, frozen=True, tag=True):
         from precast.compiler.graph.towers import PREFIX, describe_tower
         from precast.compiler.graph.tracing import cache_groups, limits
 
-        model, tower = self.define(), self.tower()
+        model, tower, placement = self.define(), self.tower(), self.placement(device)
         functions = {
             str(name.name_hint): tuple(str(each.name) for each in function.params)
             for name, function in self.trace(device).functions_items()
@@ -65,10 +96,12 @@ class DecoderNetwork(msgspec.Struct, frozen=True, tag=True):
         decoder = Decoder(
             vocab_size=model.config.vocab_size,
             hidden_size=model.config.hidden_size,
-            limits=limits(model, tower),
+            limits=limits(model, tower, placement),
             functions=functions,
-            cache_groups=cache_groups(model, self.kv_dtype),
+            cache_groups=cache_groups(model, self.kv_dtype, placement),
             chosen_experts=model.chosen_experts,
+            layers=len(model.blocks),
+            split=placement.split,
         )
         return Components(
             decoder=decoder, image_encoder=describe_tower(tower, self.kv_dtype, for_images) if tower else None
@@ -186,7 +219,7 @@ def network_of(contents: Contents) -> Network:
     """Return the network that a bundle was built from."""
     manifest = contents.manifest
     if manifest.components.text_encoder is None:
-        return DecoderNetwork(manifest.config, manifest.main.kv_dtype or DEFAULT_KV_DTYPE)
+        return DecoderNetwork(manifest.config, manifest.main.kv_dtype or DEFAULT_KV_DTYPE, split=manifest.decoder.split)
     if RECIPE in manifest.config and GRAPH not in contents.files:
         return EncoderNetwork(manifest.config, manifest.text_encoder.text, manifest.text_encoder.lowercase)
     if GRAPH not in contents.files:

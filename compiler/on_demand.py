@@ -12,17 +12,19 @@ from typing import Any
 
 import precast.compiler
 from precast.compiler.cache import Recipe, cached_bundle
+from precast.compiler.options import require_split
 from precast.compiler.progress import Progress
 from precast.runtime.bundle import storage
 from precast.runtime.bundle.files import Contents
 from precast.runtime.errors import PrecastError
 
-_AROUND_THE_WEIGHTS = ("adapters", "target")
+_AROUND_THE_WEIGHTS = ("adapters", "target", "gpu_layers", "cpu_experts")
 """The weights are an entry of their own, which each choice of these is built around."""
 
 
 def bundle_for(source: str, progress: bool, **options: Any) -> Path:
-    around = {name: value for name in _AROUND_THE_WEIGHTS if (value := options.pop(name, None)) not in (None, {})}
+    given = {name: options.pop(name, None) for name in _AROUND_THE_WEIGHTS}
+    around = {name: value for name, value in given.items() if value or type(value) is int}
     if storage.is_bundle(source):
         around |= {name: options[name] for name in ("text_only", "mmproj") if options.get(name)}
     elif around not in ({}, {"target": "native"}):
@@ -42,6 +44,8 @@ def bundle_for(source: str, progress: bool, **options: Any) -> Path:
 
 def _check_before_compiling(source: str, around: dict[str, Any], progress: bool, options: dict[str, Any]) -> None:
     """Refuse a mistyped adapter, or a target that cannot be built, before the model is downloaded."""
+    if around.keys() & {"gpu_layers", "cpu_experts"}:
+        require_split(around.get("target", "native"), around.get("gpu_layers"))
     if not Recipe(source, **options).find():
         from precast.compiler.build import require_tools
         from precast.compiler.checkpoints.lora import open_adapters

@@ -20,6 +20,13 @@ def require_choices(quant: str | None, kv_dtype: str | None) -> None:
             raise CompileError(f"{name} is {value!r}. Choose one of {', '.join(choices)}.")
 
 
+def require_split(target: str, gpu_layers: int | None) -> None:
+    if not target.startswith(("cuda", "metal")):
+        raise CompileError("--gpu-layers and --cpu-experts split a model between GPU and CPU. Add --target cuda.")
+    if gpu_layers is not None and not (type(gpu_layers) is int and gpu_layers >= 0):
+        raise CompileError(f"--gpu-layers must be a whole number of at least 0, not {gpu_layers!r}.")
+
+
 def choose_calibration(quant: Quantization | None, calibration: str | os.PathLike[str] | None) -> Calibration:
     if calibration is None:
         return "built-in" if quant == "q4" else "none"

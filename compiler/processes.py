@@ -6,13 +6,22 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from precast.compiler.networks import Network
-from precast.runtime.bundle.manifest import Tensor
+from precast.compiler.networks import DecoderNetwork, Network
+from precast.runtime.bundle.manifest import Split, Tensor
 from precast.runtime.errors import CompileError, PrecastError
 from precast.runtime.host.resources import usable_cores
+
+if TYPE_CHECKING:
+    from precast.compiler.targets import TargetSpec
+
+
+def spec_for(network: Network, target: "TargetSpec") -> "TargetSpec":
+    split = isinstance(network, DecoderNetwork) and network.split != Split() and target.device != "cpu"
+    return target.for_cpu_part() if split else target
 
 
 class Job(msgspec.Struct, frozen=True, kw_only=True):
@@ -35,10 +44,23 @@ class LibraryJob(Job, frozen=True, kw_only=True):
         from precast.compiler.codegen.library import build_library
         from precast.compiler.targets import resolve_target
 
-        target = resolve_target(self.target)
+        target = spec_for(self.network, resolve_target(self.target))
         variant = next(variant for variant in target.variants if variant.name == self.variant)
         dump_ir = Path(self.dump_ir) if self.dump_ir else None
-        build_library(self.network.trace(target.device), self.tensors, target, variant, Path(self.output), dump_ir)
+        module = self.network.trace(target.device)
+        workspace_bytes = build_library(module, self.tensors, target, variant, Path(self.output), dump_ir)
+        if target.device != "cpu":
+            self._note.write_text(str(workspace_bytes))
+
+    def take_workspace_bytes(self) -> int:
+        """Return what a GPU's functions work in, whichever process has run the job."""
+        size = int(self._note.read_text())
+        self._note.unlink()
+        return size
+
+    @property
+    def _note(self) -> Path:
+        return Path(self.output).with_suffix(".workspace")
 
 
 @contextmanager

@@ -49,6 +49,14 @@ class Source(ABC):
     contents: Contents | None = None
     """The bundle that it is, if it is one."""
 
+    def split(self, gpu_layers: int | None, cpu_experts: bool) -> None:
+        try:
+            if not isinstance(self.network, DecoderNetwork):
+                raise CompileError("An encoder runs on one device. Leave out --gpu-layers and --cpu-experts.")
+            self.network = self.network.with_split(gpu_layers, cpu_experts)
+        except (ConfigError, CompileError) as error:
+            raise CompileError(f"Cannot compile {self.name}. {error}") from None
+
     @abstractmethod
     def plan(self) -> tuple[Tensor, ...]:
         """Choose each tensor's format. This may download the weights, which may correct `config` and `network`."""

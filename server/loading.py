@@ -45,8 +45,8 @@ class ModelSpec:
 class Budget:
     """The memory of the machine, or of one CUDA device, and the models that divide it."""
 
-    def __init__(self, free: Callable[[], int], limit: int | None) -> None:
-        self._free = free
+    def __init__(self, free: Callable[[], int], limit: int | None, is_machines: bool = True) -> None:
+        self._free, self.is_machines = free, is_machines
         self.total = free() if limit is None else min(limit, free())
         self.needs: dict[Loader, int] = {}
         """The least that each model runs in."""
@@ -76,10 +76,9 @@ class Machine:
 
     def budget_for(self, bundle: Bundle, device: int | None) -> Budget:
         gpu = open_gpu(bundle, device)
-        # Apple's GPUs use the machine's own memory.
-        key, free = (gpu.index, gpu.free_memory) if gpu and gpu.kind == "cuda" else (None, available_memory)
+        key, free = (gpu.index, gpu.free_memory) if gpu and not gpu.shares_memory else (None, available_memory)
         if key not in self._budgets:
-            self._budgets[key] = Budget(free, self._limit)
+            self._budgets[key] = Budget(free, self._limit, is_machines=key is None)
         return self._budgets[key]
 
 
@@ -149,11 +148,11 @@ class LocalLoader:
             bundle = Bundle(Contents(self._spec.path), chosen_variant())
             manifests = [bundle.manifest, *([Contents(settings.draft).manifest] if settings.draft else ())]
             budget = self._machine.budget_for(bundle, settings.device)
-            alone = footprint(manifests, settings, budget.total)
+            alone = footprint(manifests, settings, budget.total, budget.is_machines)
         except PrecastError:
             self._footprint = None
             raise
         pinned = replace(settings, max_context=alone.context)
-        self._budget, self._footprint = budget, lambda memory: footprint(manifests, pinned, memory)
+        self._budget, self._footprint = budget, lambda memory: footprint(manifests, pinned, memory, budget.is_machines)
         budget.needs = budget.needs | {self: alone.least_bytes}
         return bundle, budget, alone

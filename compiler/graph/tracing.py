@@ -4,9 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tvm
+from msgspec.structs import replace
 from tvm import relax, tirx
 
 from precast.compiler.graph.passes.adapt import ADAPTED
+from precast.compiler.graph.passes.place import HOST_PARAMETERS, HOST_WEIGHTS
+from precast.compiler.graph.placement import ON_A_CPU, Placement, cache_layers
 from precast.compiler.kernels.gpu.logits import summary_size
 from precast.compiler.kernels.layouts import PAGE_TOKENS, PageLayout, state_bytes
 from precast.compiler.kernels.sampling import scratch_words
@@ -16,21 +19,32 @@ from precast.models.layers.decoder import Decoder
 from precast.models.ops import Tensor, tensor_type
 from precast.models.rope import Rope
 from precast.models.towers.tower import Tower
-from precast.runtime.bundle.manifest import CacheGroup, KVType, Limits
+from precast.runtime.bundle.manifest import ON_CPU, CacheGroup, KVType, Limits, Split
 
 _NO_ROPE = Rope(frequencies=(0.0,), context=0)
 """Keys with no RoPE are the same at any position."""
 
 
-def limits(model: Decoder, tower: Tower | None = None) -> Limits:
+def limits(model: Decoder, tower: Tower | None = None, placement: Placement = ON_A_CPU) -> Limits:
     """A step has room for an image that cannot be cut, beside a token of every other sequence."""
-    sequences = 128
-    tokens = max(512, tower.use.most_tokens + sequences if tower else 0)
-    return Limits(context=model.config.context, step_tokens=tokens, step_sequences=sequences, head_rows=32, top_k=64)
+    sequences, on_gpu = 128, placement.on_gpu
+    # A long step pays on a GPU. With layers on a CPU, it would only keep other requests waiting.
+    ample = 2048 if on_gpu and placement.split == Split() else 512
+    return Limits(
+        context=model.config.context,
+        step_tokens=max(ample, tower.use.most_tokens + sequences if tower else 0),
+        step_sequences=sequences,
+        head_rows=sequences if on_gpu else 32,
+        top_k=64,
+    )
 
 
-def cache_groups(model: Decoder, kv_dtype: KVType) -> tuple[CacheGroup, ...]:
-    return tuple(_describe(group, kv_dtype) for group in model.groups)
+def cache_groups(model: Decoder, kv_dtype: KVType, placement: Placement = ON_A_CPU) -> tuple[CacheGroup, ...]:
+    layers = cache_layers(model) if placement.on_gpu else {}
+    return tuple(
+        replace(_describe(group, kv_dtype), owners=tuple(layers[each] for each in group.caches if layers))
+        for group, _ in placement.groups(model)
+    )
 
 
 def _describe(group: Group, kv_dtype: KVType) -> CacheGroup:
@@ -81,10 +95,10 @@ class Signature:
             self.tensor("kv_lengths", (self.size("sequences"),)),
         )
 
-    def add_pools(self, step: Step, model: Decoder, kv_dtype: KVType) -> None:
+    def add_pools(self, step: Step, model: Decoder, kv_dtype: KVType, placement: Placement = ON_A_CPU) -> None:
         """Add the parameters of each cache group, and give them to the step."""
         tokens, sequences = step.positions.ty.shape[0], step.kv_lengths.ty.shape[0]
-        for number, group in enumerate(model.groups):
+        for number, (group, _) in enumerate(placement.groups(model)):
             data, layers = self.pool(number, _describe(group, kv_dtype).page_bytes), len(group.caches)
             if isinstance(group.contents, State):
                 slots = (self.tensor(f"state_{way}{number}", (sequences,)) for way in ("in", "out"))
@@ -118,6 +132,14 @@ class Signature:
         )
         step.visible = self.tensor("visible", (tokens,)) if use.two_way else None
 
+    def add_cpu_part(self, model: Decoder, placement: Placement) -> None:
+        """Give every input but the pools a copy on the CPU, and tell the pass `place_on_devices` what else is there."""
+        if weights := placement.cpu_weights(model):
+            inputs = [each for each in self.parameters if not str(each.name).startswith("pool")]
+            self.parameters += (copies := [relax.Var(f"{ON_CPU}{each.name}", each.ty) for each in inputs])
+            pools = [f"pool{number}" for number, (_, on_cpu) in enumerate(placement.groups(model)) if on_cpu]
+            self.attributes |= {HOST_PARAMETERS: [*(str(each.name) for each in copies), *pools], HOST_WEIGHTS: weights}
+
     def trace(self, name: str, body: Callable[[], Tensor]) -> Any:
         builder = relax.BlockBuilder()
         attributes = {"tir_var_upper_bound": self.bounds, "relax.memory_plan_dynamic_func_output": True}
@@ -126,8 +148,14 @@ class Signature:
         return builder.get()
 
 
-def trace_step(model: Decoder, kv_dtype: KVType, adapted: Sequence[str] = (), tower: Tower | None = None) -> Any:
-    signature, bounds = Signature(), limits(model, tower)
+def trace_step(
+    model: Decoder,
+    kv_dtype: KVType,
+    adapted: Sequence[str] = (),
+    tower: Tower | None = None,
+    placement: Placement = ON_A_CPU,
+) -> Any:
+    signature, bounds = Signature(), limits(model, tower, placement)
     count = signature.size("tokens", bounds.step_tokens)
     tokens = signature.tensor("token_ids", (count,))
     step = signature.sequences(count)
@@ -136,7 +164,8 @@ def trace_step(model: Decoder, kv_dtype: KVType, adapted: Sequence[str] = (), to
         signature.add_media(step, tower, model.config.hidden_size)
     if adapted:
         signature.add_adapters(adapted, count, rows.ty.shape[0])
-    signature.add_pools(step, model, kv_dtype)
+    signature.add_pools(step, model, kv_dtype, placement)
+    signature.add_cpu_part(model, placement)
     return signature.trace("step", lambda: ops.take_rows(model.forward(tokens, step), rows))
 
 
@@ -157,69 +186,84 @@ def trace_block(model: Decoder, widths: Sequence[int], kv_dtype: KVType) -> Any:
     return signature.trace("block", lambda: block(hidden, step))
 
 
-def _trace_rows(model: Decoder, name: str, width: int, body: Callable[[Tensor], Tensor]) -> Any:
+def _trace_rows(bounds: Limits, name: str, width: int, body: Callable[[Tensor], Tensor]) -> Any:
     signature = Signature()
-    rows = signature.tensor("inputs", (signature.size("rows", limits(model).head_rows), width), "float32")
+    rows = signature.tensor("inputs", (signature.size("rows", bounds.head_rows), width), "float32")
     return signature.trace(name, lambda: body(rows))
 
 
-def trace_head(model: Decoder) -> Any:
-    return _trace_rows(model, "head", model.config.hidden_size, model.head)
+def trace_head(model: Decoder, placement: Placement = ON_A_CPU) -> Any:
+    return _trace_rows(limits(model, None, placement), "head", model.config.hidden_size, model.head)
 
 
-def _trace_sample(model: Decoder, on_gpu: bool) -> Any:
-    vocabulary, signature, rows = model.config.vocab_size, Signature(), limits(model).head_rows
+def _trace_sample(model: Decoder, placement: Placement) -> Any:
+    vocabulary, signature, rows = model.config.vocab_size, Signature(), limits(model, None, placement).head_rows
     logits = signature.tensor("logits", (signature.size("rows", rows), vocabulary), "float32")
-    orders, teams = signature.tensor("orders", (signature.size("words"),)), min(rows, 64 if on_gpu else 8)
+    orders, teams = signature.tensor("orders", (signature.size("words"),)), min(rows, 128 if placement.on_gpu else 8)
     return signature.trace("sample", lambda: ops.sample(logits, orders, teams, scratch_words(vocabulary)))
 
 
 def _trace_logprobs(model: Decoder) -> list[Any]:
     vocabulary = model.config.vocab_size
     return [
-        _trace_rows(model, "log_softmax", vocabulary, ops.log_softmax),
-        _trace_rows(model, "top_k", vocabulary, lambda values: ops.top_k(values, limits(model).top_k)),
+        _trace_rows(limits(model), "log_softmax", vocabulary, ops.log_softmax),
+        _trace_rows(limits(model), "top_k", vocabulary, lambda values: ops.top_k(values, limits(model).top_k)),
     ]
 
 
-def _trace_summarize(model: Decoder) -> Any:
-    signature, bounds = Signature(), limits(model)
+def _trace_summarize(model: Decoder, placement: Placement) -> Any:
+    signature, bounds = Signature(), limits(model, None, placement)
     rows = signature.size("rows", bounds.head_rows)
     logits = signature.tensor("logits", (rows, model.config.vocab_size), "float32")
     wanted, size = signature.tensor("wanted", (2,)), summary_size(bounds.top_k)
     return signature.trace("summarize", lambda: ops.summarize(logits, wanted, bounds.top_k, size))
 
 
-def _trace_copy_pages(number: int, layout: PageLayout) -> Any:
+def _trace_edit(signature: Signature, on_cpu: bool, name: str, body: Callable[[], Tensor]) -> Any:
+    """Trace a function of one pool, which runs wherever that is."""
+    if on_cpu:
+        signature.attributes[HOST_PARAMETERS] = [str(each.name) for each in signature.parameters]
+    return signature.trace(name, body)
+
+
+def _trace_copy_pages(number: int, layout: PageLayout, on_cpu: bool) -> Any:
     signature = Signature()
     pool, count = signature.pool(number, layout.page_bytes), signature.size("slots")
     sources, destinations = signature.tensor("sources", (count,)), signature.tensor("destinations", (count,))
-    return signature.trace(f"copy_pages{number}", lambda: ops.copy_pages(pool, sources, destinations, pages=layout))
+    return _trace_edit(
+        signature, on_cpu, f"copy_pages{number}", lambda: ops.copy_pages(pool, sources, destinations, pages=layout)
+    )
 
 
-def _trace_rotate_keys(number: int, layout: PageLayout, rope: Rope) -> Any:
+def _trace_rotate_keys(number: int, layout: PageLayout, rope: Rope, on_cpu: bool) -> Any:
     signature = Signature()
     pool = signature.pool(number, layout.page_bytes)
     slots, distance = signature.tensor("slot_ids", (signature.size("slots"),)), signature.tensor("distance", (1,))
-    return signature.trace(f"rotate_keys{number}", lambda: ops.rotate_keys(pool, slots, distance, rope, pages=layout))
+    return _trace_edit(
+        signature, on_cpu, f"rotate_keys{number}", lambda: ops.rotate_keys(pool, slots, distance, rope, pages=layout)
+    )
 
 
 def trace(
-    model: Decoder, kv_dtype: KVType, on_gpu: bool = False, adapted: Sequence[str] = (), tower: Tower | None = None
+    model: Decoder,
+    kv_dtype: KVType,
+    placement: Placement = ON_A_CPU,
+    adapted: Sequence[str] = (),
+    tower: Tower | None = None,
 ) -> Any:
     """`tower` only gives `step` its inputs for images. `towers.py` traces its own functions."""
     module = tvm.IRModule()
-    logprobs = [_trace_summarize(model)] if on_gpu else _trace_logprobs(model)
+    logprobs = [_trace_summarize(model, placement)] if placement.on_gpu else _trace_logprobs(model)
     for part in (
-        trace_step(model, kv_dtype, adapted, tower),
-        trace_head(model),
-        _trace_sample(model, on_gpu),
+        trace_step(model, kv_dtype, adapted, tower, placement),
+        trace_head(model, placement),
+        _trace_sample(model, placement),
         *logprobs,
     ):
         module.update(part)
-    for number, group in enumerate(model.groups):
+    for number, (group, on_cpu) in enumerate(placement.groups(model)):
         if isinstance(group.contents, Pages):
             layout = _page_layout(group.contents, len(group.caches), kv_dtype)
-            module.update(_trace_copy_pages(number, layout))
-            module.update(_trace_rotate_keys(number, layout, group.contents.rope or _NO_ROPE))
+            module.update(_trace_copy_pages(number, layout, on_cpu))
+            module.update(_trace_rotate_keys(number, layout, group.contents.rope or _NO_ROPE, on_cpu))
     return module

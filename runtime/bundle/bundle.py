@@ -45,7 +45,7 @@ class Bundle:
         self.chat_template = contents.chat_template()
         self._tensor_bytes = np.frombuffer(contents.tensor_bytes(), np.uint8)
         for tensor, weight in zip(self.manifest.tensors, self.weights(), strict=False):
-            if tensor.on_disk and self.manifest.target.device == "cpu":
+            if tensor.on_disk:
                 read_sparsely(weight.ctypes.data, weight.nbytes)
 
     @classmethod

@@ -28,6 +28,9 @@ CHAT_TEMPLATE = "chat_template.jinja"
 GRAPH = "graph.onnx"
 ADAPTERS = "adapters.bin"
 
+ON_CPU = "cpu_"
+"""Begins the name of an input that is another one's copy in the CPU's memory, for a step that runs on both."""
+
 ADAPTER_UNIT = 64
 """Bytes. Places and sizes in the adapters' file are counted in these."""
 
@@ -90,9 +93,11 @@ class Tensor(Struct, frozen=True, omit_defaults=True):
     format: TensorFormat
     size: int
     on_disk: bool = False
-    """Whether it is a table so large, and so sparsely read, that a CPU fetches only the rows that it needs."""
+    """Whether it is a table so large, and so sparsely read, that the CPU fetches only the rows that are needed."""
     for_images: bool = False
     """Whether it is one of the image encoder's, which come last and are not read until an image is."""
+    layer: int | None = None
+    """In a GPU's decoder, the layer with which a `Split` moves it. The head's have none."""
 
     @property
     def resident(self) -> bool:
@@ -115,6 +120,32 @@ class CacheGroup(Struct, frozen=True, omit_defaults=True):
     can_shift: bool
     window: int | None = None
     """For the kind `window`: the positions that a token reads, its own included. Earlier pages may be freed."""
+    owners: tuple[int, ...] = ()
+    """On a GPU, the number of each of its layers in the model."""
+
+
+class Split(Struct, frozen=True, omit_defaults=True):
+    """What a GPU's decoder leaves to the CPU."""
+
+    cpu_layers: int = 0
+    """The first so many, with their caches, and the embedding unless the head shares it."""
+    cpu_experts: bool = False
+
+    @classmethod
+    def asked(cls, layers: int, gpu_layers: int | None, cpu_experts: bool) -> "Split":
+        return cls(0 if gpu_layers is None else max(layers - gpu_layers, 0), bool(cpu_experts))
+
+    def leaves(self, name: str, layer: int | None, on_disk: bool) -> bool:
+        """Tell whether a weight stays on the CPU, as one that is `on_disk` does in any split."""
+        return layer is not None and (on_disk or layer < self.cpu_layers or (self.cpu_experts and ".experts." in name))
+
+    def layers_left(self, group: CacheGroup) -> int:
+        """Count a group's layers that are on the CPU. In the split that was compiled, they are all or none."""
+        return sum(owner < self.cpu_layers for owner in group.owners)
+
+    def flags(self, layers: int) -> str:
+        flags = [f"--gpu-layers {layers - self.cpu_layers}"] * bool(self.cpu_layers)
+        return " ".join(flags + ["--cpu-experts"] * self.cpu_experts)
 
 
 class Limits(Struct, frozen=True):
@@ -184,6 +215,10 @@ class Decoder(Component, frozen=True, kw_only=True):
     chosen_experts: int = 0
     """How many matrices a token reads of a tensor that has one for each expert."""
     adapters: tuple[Adapter, ...] = ()
+    layers: int = 0
+    split: Split = Split()
+    workspace_bytes: int = 0
+    """What the bundle's functions work in on a GPU."""
 
 
 class EncoderText(Struct, frozen=True, omit_defaults=True):
@@ -298,9 +333,19 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
     @property
     def resident_bytes(self) -> int:
-        """The size of the weights that the device must hold. A GPU needs room for all of them."""
-        held = sum(tensor.size for tensor in self.tensors if tensor.resident or self.target.device != "cpu")
+        """The size of the weights that the device must hold. A GPU needs room for an image encoder's at once."""
+        on_cpu = self.target.device == "cpu"
+        held = sum(each.size for each in self.tensors if (each.resident if on_cpu else not self.left_on_cpu(each)))
         return held + ADAPTER_UNIT * sum(adapter.size for adapter in self.adapters)
+
+    @property
+    def host_bytes(self) -> int:
+        """The size of the weights that a split needs in the CPU's memory."""
+        return sum(tensor.size for tensor in self.tensors if tensor.resident and self.left_on_cpu(tensor))
+
+    def left_on_cpu(self, tensor: Tensor) -> bool:
+        decoder = self.components.decoder
+        return decoder is not None and decoder.split.leaves(tensor.name, tensor.layer, tensor.on_disk)
 
     def share_read(self, tensor: Tensor) -> float:
         """Return how much of a tensor one token reads. It reads all of a stack that has a matrix for each head."""

@@ -31,8 +31,8 @@ def compile_into_cache(source: str | os.PathLike[str], *, progress: bool = True,
     `options` are those of `compile`. For a source that is a bundle, this is a copy with libraries for this release.
     """
     needs = "Adapters are compiled into a bundle" if options.get("adapters") else f"'{source}' is not a bundle"
-    if options.get("target"):
-        needs = "--target needs the compiler"
+    if options.get("target") or "gpu_layers" in options:
+        needs = "Another target or split needs the compiler"
     require_compiler(f"{needs}, and this")
     arguments = json.dumps({"source": os.fspath(source), "progress": progress, **options})
     command = [sys.executable, "-P", "-m", "precast.compiler.on_demand", arguments]

@@ -1,22 +1,22 @@
 """The memory fit: how large a cache, a context and a step the settings and the free memory allow."""
 
 import bisect
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from precast.runtime.bundle.manifest import Limits, Manifest
 from precast.runtime.cache.groups import managers_for
 from precast.runtime.cache.manager import Manager
+from precast.runtime.cache.memories import demands, other_splits
 from precast.runtime.errors import SettingsError
-from precast.runtime.host.resources import format_bytes, usable_cores
+from precast.runtime.host.resources import available_memory, format_bytes, usable_cores
 from precast.runtime.settings import EngineSettings
 
 DEFAULT_CACHE_TOKENS = 32_768
 DEFAULT_CACHE_BYTES = 4_000_000_000
 SMALLEST_DEFAULT_CONTEXT = 256
-WORKING_BYTES = 100_000_000
-"""Set aside for activations, logits and requests."""
-GPU_WORKING_BYTES = 500_000_000
-"""On a GPU, also for the parts of attention, kernels and graphs."""
+SUGGESTED_CONTEXT = 8192
+"""A refusal names a split that leaves room for this, where there is one and no other context was asked for."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -39,18 +39,20 @@ class Capacity:
         return sum(each.pages * each.page_bytes for each in self.managers if each.paged)
 
 
+class _NoRoom(SettingsError):
+    pass
+
+
 class _Budget:
     """The memory that the weights leave, and what the kinds of cache make of it."""
 
-    def __init__(
-        self, managers: list[Manager], sequences: int, free_bytes: int, *, on_cuda: bool, capped: bool
-    ) -> None:
-        self._managers, self._sequences, self._on_cuda = managers, sequences, on_cuda
+    def __init__(self, managers: list[Manager], sequences: int, free_bytes: int, *, greedy: bool, capped: bool) -> None:
+        self._managers, self._sequences, self._greedy = managers, sequences, greedy
         self._fixed_bytes = sum(each.least_bytes(0) for each in managers)
         self._spare_bytes = free_bytes - self._fixed_bytes
-        # The memory of a CUDA device is no use to the rest of the machine, so take most of it.
-        self._ample_bytes = self._spare_bytes * 9 // 10 if on_cuda else self._spare_bytes * 3 // 4
-        self._most_bytes = DEFAULT_CACHE_BYTES if capped and not on_cuda else self._ample_bytes
+        # A GPU's own memory is no use to the rest of the machine, so there it is `greedy`.
+        self._ample_bytes = self._spare_bytes * 9 // 10 if greedy else self._spare_bytes * 3 // 4
+        self._most_bytes = DEFAULT_CACHE_BYTES if capped and not greedy else self._ample_bytes
         self.most_pages = self._pages_within(self._spare_bytes)
 
     def price(self, pages: int) -> int:
@@ -59,7 +61,7 @@ class _Budget:
 
     def default_pages(self, limits: Limits) -> int:
         page_tokens = self._managers[0].page_tokens
-        if self._on_cuda:
+        if self._greedy:
             pages = min(limits.step_sequences * -(-limits.context // page_tokens), self.most_pages * 9 // 10)
         else:
             pages = min(self._pages_within(DEFAULT_CACHE_BYTES), self.most_pages * 3 // 4)
@@ -91,8 +93,33 @@ class _Budget:
         return bisect.bisect_right(range(1, 2**40), memory, key=self.price)
 
 
-def fit(manifests: list[Manifest], settings: EngineSettings, memory: int) -> Capacity:
-    """Size the cache and context of a model, followed by its draft model if any, for `memory` free bytes."""
+def fit(manifests: list[Manifest], settings: EngineSettings, memory: int, *, integrated: bool = False) -> Capacity:
+    """Size the cache and context of a model, followed by its draft model if any, for `memory` free bytes.
+
+    `integrated` is whether they are on a CUDA device whose memory is the machine's own.
+    """
+    dedicated = manifests[0].target.device == "cuda" and not integrated
+    try:
+        return _fit(manifests, settings, memory, dedicated)
+    except _NoRoom as refusal:
+        # Where both use one memory, a split frees none.
+        split = _split_that_fits(manifests, settings, memory) if dedicated else ""
+        raise SettingsError(f"{refusal}{split}") from None
+
+
+def _split_that_fits(manifests: list[Manifest], settings: EngineSettings, memory: int) -> str:
+    decoder, roomy = manifests[0].decoder, settings
+    if not (settings.max_context or settings.kv_cache_tokens):
+        roomy = replace(settings, max_context=min(SUGGESTED_CONTEXT, decoder.limits.context))
+    for wanted in (roomy, settings):
+        for other in other_splits(manifests[0]):
+            with suppress(_NoRoom):
+                _fit([other, *manifests[1:]], wanted, memory, dedicated=True)
+                return f" It would fit with {other.decoder.split.flags(decoder.layers)}, which uses the CPU too."
+    return ""
+
+
+def _fit(manifests: list[Manifest], settings: EngineSettings, memory: int, dedicated: bool) -> Capacity:
     model, limits = manifests[0], manifests[0].decoder.limits
     on_cpu = model.target.device == "cpu"
     step_tokens = _step_tokens(manifests, settings)
@@ -101,10 +128,14 @@ def fit(manifests: list[Manifest], settings: EngineSettings, memory: int) -> Cap
     groups = [group for manifest in manifests for group in manifest.decoder.cache_groups]
     managers = managers_for(groups, max(step_tokens, uncut))
     page_tokens = managers[0].page_tokens
-    weight_bytes = sum(manifest.resident_bytes for manifest in manifests)
-    working_bytes = WORKING_BYTES if on_cpu else GPU_WORKING_BYTES * len(manifests)
-    free_bytes, on_cuda = memory - weight_bytes - working_bytes, model.target.device == "cuda"
-    budget = _Budget(managers, sequences, free_bytes, on_cuda=on_cuda, capped=not settings.kv_cache_tokens)
+    own, host = demands(manifests)
+    memories = [(own, memory, "memory" if on_cpu else "GPU memory")]
+    if host:
+        memories += [(host, available_memory() if dedicated else memory - own.with_cache(0), "the CPU's memory")]
+    scarce, scarce_bytes, scarce_name = min(memories, key=lambda each: each[0].room_for_cache(each[1]))
+    # A cache that is partly in the CPU's memory is sized as a CPU's is.
+    greedy, free_bytes = dedicated and not (host and host.cache_share), scarce.room_for_cache(scarce_bytes)
+    budget = _Budget(managers, sequences, free_bytes, greedy=greedy, capped=not settings.kv_cache_tokens)
 
     if settings.max_context is not None and settings.max_context > limits.context:
         raise SettingsError(
@@ -130,10 +161,11 @@ def fit(manifests: list[Manifest], settings: EngineSettings, memory: int) -> Cap
         fixed = "".join(
             f", {format_bytes(each.least_bytes(0))} for {each.contents}" for each in managers if each.least_bytes(0)
         )
-        raise SettingsError(
-            f"{model.name} needs {format_bytes(weight_bytes)} for weights, {format_bytes(budget.price(pages))} for a "
-            f"cache of {pages * page_tokens} tokens{fixed} and {format_bytes(working_bytes)} to work in, "
-            f"but {format_bytes(memory)} of {'memory' if on_cpu else 'GPU memory'} is available. {remedy}."
+        raise _NoRoom(
+            f"{model.name} needs {format_bytes(scarce.weight_bytes)} for weights, "
+            f"{format_bytes(int(budget.price(pages) * scarce.cache_share))} for a cache of {pages * page_tokens} "
+            f"tokens{fixed} and {format_bytes(scarce.working_bytes)} to work in, "
+            f"but {format_bytes(scarce_bytes)} of {scarce_name} is available. {remedy}."
         )
     sized = budget.divide(pages)
     context = settings.max_context or min(limits.context, pages * page_tokens)
@@ -141,10 +173,10 @@ def fit(manifests: list[Manifest], settings: EngineSettings, memory: int) -> Cap
     full_bytes = sum(each.least_bytes(0) + (each.pages - each.sized(0).pages) * each.page_bytes for each in sized)
     return Capacity(
         context=context,
-        least_bytes=weight_bytes + working_bytes + sum(each.least_bytes(least_pages) for each in managers),
-        most_bytes=weight_bytes + working_bytes + full_bytes,
+        least_bytes=own.with_cache(sum(each.least_bytes(least_pages) for each in managers)),
+        most_bytes=own.with_cache(full_bytes),
         managers=sized,
-        weight_bytes=weight_bytes,
+        weight_bytes=own.weight_bytes,
         step_tokens=step_tokens,
         uncut_step_tokens=limits.step_tokens if uncut else 0,
         step_sequences=min(sequences, *(each.most_sequences for each in sized)),

@@ -5,7 +5,8 @@ from typing import NamedTuple, cast
 
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.bundle.manifest import Manifest, Probe
-from precast.runtime.cache.sizing import WORKING_BYTES, fit
+from precast.runtime.cache.memories import WORKING_BYTES
+from precast.runtime.cache.sizing import fit
 from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.device.program import open_gpu
 from precast.runtime.engine import self_test
@@ -71,11 +72,11 @@ class Footprint(NamedTuple):
     """What it comes to with its cache full."""
 
 
-def footprint(manifests: list[Manifest], settings: EngineSettings, memory: int) -> Footprint:
+def footprint(manifests: list[Manifest], settings: EngineSettings, memory: int, integrated: bool = False) -> Footprint:
     """Return what a model, followed by its draft model if any, would make of `memory` bytes, or refuse so few."""
     model = manifests[0]
     if model.components.decoder:
-        capacity = fit(manifests, settings, memory)
+        capacity = fit(manifests, settings, memory, integrated=integrated)
         return Footprint(capacity.context, capacity.least_bytes, capacity.most_bytes)
     if (size := model.resident_bytes + WORKING_BYTES) > memory:
         raise SettingsError(f"{model.name} needs {format_bytes(size)}, but {format_bytes(memory)} is available.")

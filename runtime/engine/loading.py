@@ -56,7 +56,8 @@ def load(bundle: Bundle, settings: EngineSettings, tokenizer: Tokenizer, memory:
     if gpu and settings.mlock:
         raise SettingsError("--mlock has no use with a GPU bundle, whose weights are on the device. Leave it out.")
     free = gpu.free_memory() if gpu else available_memory()
-    capacity = fit([each.manifest for each in bundles], settings, free if memory is None else min(free, memory))
+    free = free if memory is None else min(free, memory)
+    capacity = fit([each.manifest for each in bundles], settings, free, integrated=bool(gpu and gpu.shares_memory))
     cache = Cache(capacity.managers, settings.cache_reuse if can_shift else 0)
     threads = settings.threads or usable_cores()
     executors = []
@@ -82,6 +83,8 @@ def load(bundle: Bundle, settings: EngineSettings, tokenizer: Tokenizer, memory:
         speculation = f"by {bundles[1].manifest.name}"
     elif settings.speculation and not _cannot_rewind(bundle):
         drafter, speculation = PromptLookup(capacity.step_tokens), "by prompt lookup"
+    if flags := decoder.split.flags(decoder.layers):
+        notes.append(f"Split    {flags}: {format_bytes(manifest.host_bytes)} more of weights, on {threads} CPU threads")
     tower = None
     if encoder := manifest.components.image_encoder:
         tower = Tower(executors[0].program, encoder, decoder.hidden_size, capacity.step_tokens)

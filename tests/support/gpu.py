@@ -80,9 +80,9 @@ class Gpu:
                 stack.enter_context(mock.patch.object(nvcc, "compile_fatbin", emulated_fatbin))
             yield
 
-    def rebuild(self, bundle, output, **options):
+    def rebuild(self, bundle, output, with_nvcc=True, **options):
         # nvcc crashes with the sanitizer's library preloaded.
-        with self.compiling(with_nvcc=emulator.SANITIZE not in os.environ):
+        with self.compiling(with_nvcc=with_nvcc and emulator.SANITIZE not in os.environ):
             return compile(bundle, output, target=self.target, **options)
 
     def load(self, kernels):

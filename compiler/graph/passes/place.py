@@ -12,9 +12,8 @@ from tvm import relax
 
 from precast.compiler.graph.passes.graph import Graph, Node, variable
 from precast.models.ops import Load, Mix, Op, PlanExperts, Rotations, Tensor
+from precast.runtime.bundle.manifest import ON_CPU
 
-ON_CPU = "cpu_"
-"""Begins the name of a parameter that is another one's copy in the CPU's memory."""
 HOST_PARAMETERS = "precast.host_parameters"
 """The attribute in which a traced function lists the parameters that are in the CPU's memory."""
 HOST_WEIGHTS = "precast.host_weights"
@@ -160,7 +159,7 @@ def _reallocate(function: Any, chosen: Callable[[Any], bool], scope: str) -> Any
         places = _ALLOCATIONS.get(getattr(call.op, "name", "")) if isinstance(call, relax.Call) else None
         if places and chosen(binding):
             arguments = list(call.args)
-            arguments[places[0]], arguments[places[1]] = relax.prim_value(_HOST_DEVICE), relax.StringImm(scope)
+            arguments[places[0]], arguments[places[1]] = relax.prim_value(_HOST_DEVICE), tvm.ir.StringImm(scope)
             moved = relax.BlockBuilder().normalize(relax.Call(call.op, arguments, call.attrs, call.ty_args))
             bindings.append(relax.VarBinding(binding.var, moved))
         else:

@@ -1,4 +1,4 @@
-"""A bundle's library on a GPU. Weights, pools, hidden states and logits all stay on the device."""
+"""A bundle's library on a GPU. Weights, pools, hidden states and logits stay there, but for what a split leaves."""
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -9,13 +9,15 @@ import numpy as np
 import tvm_ffi
 
 from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.bundle.manifest import ON_CPU
 from precast.runtime.device.arrays import Bytes, Ints
+from precast.runtime.device.cpu import reserve
 from precast.runtime.device.gpu.cuda import Graph
 from precast.runtime.device.gpu.device import Device, DeviceArray
 from precast.runtime.device.gpu.logits import DeviceLogits
 from precast.runtime.device.gpu.tower import GpuTower
 from precast.runtime.device.gpu.transfers import Inputs, fetch
-from precast.runtime.device.library import NativeLibrary
+from precast.runtime.device.library import NativeLibrary, as_tensor
 from precast.runtime.device.orders import most_words
 
 GRAPH_TOKENS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
@@ -41,20 +43,32 @@ class GpuProgram:
             self._edits = {name: self._function(name) for name in names}
         except RuntimeError as error:
             raise device.refuse("has no room to work in", error) from None
-        held = zip(bundle.manifest.tensors, bundle.weights(), strict=True)
-        weights = [device.upload(weight[:1] if tensor.for_images else weight).tensor for tensor, weight in held]
+        weights = [
+            as_tensor(weight)
+            if bundle.manifest.left_on_cpu(tensor)
+            else device.upload(weight[:1] if tensor.for_images else weight).tensor
+            for tensor, weight in zip(bundle.manifest.tensors, bundle.weights(), strict=True)
+        ]
         self._weights, self._tower = tvm_ffi.convert(weights), GpuTower(bundle, self._library, device, weights)
         self.image_pool, self.encode = self._tower.pool, self._tower.encode
-        self.pools = [
-            device.allocate((count, group.page_bytes), "uint8") for count, group in zip(pages, groups, strict=True)
+        self.pools: list[Bytes | DeviceArray] = [
+            reserve(count, group.page_bytes)
+            if decoder.split.layers_left(group)
+            else device.allocate((count, group.page_bytes), "uint8")
+            for count, group in zip(pages, groups, strict=True)
         ]
-        self._pools = {f"pool{group}": pool.tensor for group, pool in enumerate(self.pools)}
+        self._pools = {
+            f"pool{group}": pool.tensor if isinstance(pool, DeviceArray) else as_tensor(pool)
+            for group, pool in enumerate(self.pools)
+        }
+        self._uses_cpu = any(name.startswith(ON_CPU) for name in self._parameters)
+        self._pools |= {ON_CPU + name: as_tensor(values) for name, values in bundle.constants().items()}
         self._pools |= {name: device.upload(values).tensor for name, values in bundle.constants().items()}
         if encoder := bundle.manifest.components.image_encoder:
             self._pools["media"] = device.upload(np.zeros((1, len(encoder.outputs) * decoder.hidden_size), "f4")).tensor
         table_size = limits.step_sequences * _padded_width(math.ceil(limits.context / groups[0].page_tokens))
         row_bytes = 4 * (3 if "coordinates" in self._parameters else 1) * (limits.step_tokens + 1)
-        names = [name for name in self._parameters if name not in self._pools]
+        names = [name for name in self._parameters if name not in self._pools and not name.startswith(ON_CPU)]
         orders = {"orders": 4 * most_words(limits.head_rows, decoder.vocab_size)}
         self._inputs = Inputs(
             device, {name: 4 * table_size if _is_table(name) else row_bytes for name in names} | orders
@@ -66,10 +80,13 @@ class GpuProgram:
         self._head_input = device.allocate((limits.head_rows, decoder.hidden_size), "float32")
         self._graphs: dict[Hashable, tuple[Graph, DeviceArray]] = {}
         sizes = [size for size in GRAPH_TOKENS if size <= min(limits.step_sequences, limits.step_tokens)]
-        self._graph_tokens = sizes if device.kind == "cuda" else []
+        # A graph holds none of the CPU's work.
+        self._graph_tokens = sizes if device.kind == "cuda" and not self._uses_cpu else []
 
     def step(self, inputs: Mapping[str, Ints]) -> DeviceArray:
-        """Queue one copy and the launches, and return without waiting for them."""
+        """Queue one copy and the launches, and return without waiting for them, unless the CPU has a part."""
+        if self._uses_cpu:
+            return self._step_on_both(inputs)
         size = next((size for size in self._graph_tokens if size >= len(inputs["token_ids"])), None)
         if size is None or len(inputs.get("media", ())) > 1:
             return DeviceArray(self.device, self._step(*self._upload(inputs)))
@@ -107,16 +124,23 @@ class GpuProgram:
         return fetch(DeviceArray(self.device, self._sample(logits.array.tensor, place.tensor)))
 
     def edit_pool(self, function: str, group: int, first: Ints, second: Ints) -> None:
-        operands = self._operands.send({"first": first, "second": second})
-        self._edits[f"{function}{group}"](self.pools[group].tensor, *(each.tensor for each in operands.values()))
+        operands = [first, second]
+        if isinstance(self.pools[group], DeviceArray):
+            operands = [each.tensor for each in self._operands.send({"first": first, "second": second}).values()]
+        self._edits[f"{function}{group}"](self._pools[f"pool{group}"], *operands)
 
     def read_page(self, group: int, page: int) -> Bytes:
-        return self.pools[group][page : page + 1].read().ravel()
+        place = self.pools[group][page : page + 1]
+        return (place.read() if isinstance(place, DeviceArray) else place.copy()).ravel()
 
     def write_page(self, group: int, page: int, data: Bytes) -> None:
-        self.pools[group][page : page + 1].write(data[None])
-        # For the reason that `Device.upload` does.
-        self.device.wait()
+        place = self.pools[group][page : page + 1]
+        if isinstance(place, DeviceArray):
+            place.write(data[None])
+            # For the reason that `Device.upload` does.
+            self.device.wait()
+        else:
+            place[0] = data
 
     @contextmanager
     def profile(self) -> Iterator[dict[str, float]]:
@@ -132,6 +156,15 @@ class GpuProgram:
         function, workspace = self._library.function(name), self._library.function(f"{name}_workspace")()
         return lambda *arguments: function(*arguments, workspace)
 
+    def _step_on_both(self, inputs: Mapping[str, Ints]) -> DeviceArray:
+        if self.device.kind == "cuda":
+            return DeviceArray(self.device, self._step(*self._upload(inputs)))
+        # The step's own copies take staging buffers that `Device` cannot count.
+        self.device.wait()
+        hidden = self._step(*self._upload(inputs))
+        self.device.wait()
+        return DeviceArray(self.device, hidden)
+
     def _upload(self, inputs: Mapping[str, Ints]) -> list[Any]:
         """Return the arguments of a step. Any orders come last, so their size moves no other input."""
         places = self._inputs.send({name: values for name, values in inputs.items() if name != "media"})
@@ -139,6 +172,8 @@ class GpuProgram:
             places["media"] = self._tower.place("media", inputs["media"])
         self._orders = inputs.get("orders"), places.get("orders")
         arguments = self._pools | {name: place.tensor for name, place in places.items()}
+        if self._uses_cpu:
+            arguments |= {ON_CPU + name: values for name, values in inputs.items()}
         return [*(arguments[name] for name in self._parameters), self._weights]
 
 

@@ -19,7 +19,7 @@ from precast.runtime.device.gpu.device import Device, DeviceArray
 
 _ALIGNMENT = 64
 """Of the arguments of a kernel."""
-_SENDS_AHEAD = 4
+_SENDS_AHEAD = 3
 _MOST_PLANS = 256
 
 _Layout = tuple[tuple[str, tuple[int, ...], np.dtype[Any]], ...]

@@ -50,12 +50,22 @@ def test_the_device_is_chosen_and_the_cache_sized_from_its_free_memory(bundle, m
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
     cuda.load_runtime().cudaMemGetInfo(ctypes.byref(free), ctypes.byref(total))
     manifest = Bundle.open(bundle).manifest
-    taken = total.value - free.value + sum(tensor.size for tensor in manifest.tensors) + 500_000_000
+    taken = total.value - free.value + sum(tensor.size for tensor in manifest.tensors) + 250_000_000
+    taken += manifest.decoder.workspace_bytes
     monkeypatch.setenv("EMULATED_MEMORY", str(taken + 100 * manifest.decoder.cache_groups[0].page_bytes))
     described = describe(bundle, device=1)
     assert "cuda on GPU 1 (Emulated GPU)" in described
     assert "1,440 cached tokens" in described
     assert emulator.install_cuda().current_device == 1
+
+
+def test_a_gpu_on_the_machines_own_memory_leaves_it_as_much_as_a_cpu_would(bundle, monkeypatch):
+    manifest = Bundle.open(bundle).manifest
+    free = manifest.resident_bytes + 250_000_000 + manifest.decoder.workspace_bytes
+    free += 100 * manifest.decoder.cache_groups[0].page_bytes
+    monkeypatch.setenv("EMULATED_INTEGRATED", "1")
+    monkeypatch.setattr("precast.runtime.device.gpu.device.available_memory", lambda: free)
+    assert "1,200 cached tokens" in describe(bundle)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +76,7 @@ def test_the_device_is_chosen_and_the_cache_sized_from_its_free_memory(bundle, m
         ("EMULATED_ARCHITECTURE", 75, "is sm_75, and precast needs sm_80 or later"),
         ("EMULATED_ARCHITECTURE", 89, "is sm_89, and this bundle holds code for sm_90.* --target cuda:sm_89"),
         ("EMULATED_ARCHITECTURE", 120, "--target cuda:sm_120"),
-        ("EMULATED_MEMORY", 400_000_000, "of GPU memory is available. Free some memory"),
+        ("EMULATED_MEMORY", 200_000_000, "of GPU memory is available. Free some memory"),
     ],
 )
 def test_a_gpu_that_cannot_run_the_bundle_is_refused(bundle, monkeypatch, variable, value, message):
