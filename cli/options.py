@@ -129,7 +129,8 @@ def resolve_model(
 ) -> Path:
     """Return the path of a bundle, compiling a source into the user's cache first where that is needed."""
     target = target and spell_out(target)
-    split = {"gpu_layers": gpu_layers, "cpu_experts": cpu_experts} if gpu_layers is not None or cpu_experts else {}
+    split: dict[str, Any] = {"gpu_layers": gpu_layers, "cpu_experts": cpu_experts}
+    split = split if gpu_layers is not None or cpu_experts else {}
     if storage.is_bundle(model):
         bundle = Contents(model)
         bundle.require_weights(quant, revision, calibration, lora)

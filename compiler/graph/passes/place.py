@@ -183,7 +183,7 @@ def plan_both_memories() -> Any:
     """TVM's planner shares a buffer between devices, but not between scopes. So the CPU's get one, meanwhile."""
 
     def set_apart(module: Any, function: Any) -> Any:
-        written = set()
+        written: set[Tensor] = set()
         for call in (binding.value for block in function.body.blocks for binding in block.bindings):
             if isinstance(call, relax.Call) and isinstance(call.op, tvm.ir.GlobalVar):
                 written.update(call.args if "target" in module[call.op].attrs else ())
