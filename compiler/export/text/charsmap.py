@@ -5,10 +5,11 @@ It is saved as the size of a double-array trie, the trie, and the replacements, 
 
 import base64
 import functools
+import itertools
 
 import numpy as np
 
-from precast.compiler.export.text.characters import Members, characters, matching, members, normalized
+from precast.compiler.export.text.characters import Members, characters, matching, normalized
 from precast.compiler.export.text.patterns import pattern
 from precast.compiler.export.text.tables import Field, Tables
 
@@ -56,23 +57,27 @@ def _cluster_classes() -> dict[str, Members]:
     trie[0], trie[257:512], trie[512:] = 256 << 10, np.arange(1, 256) | _HAS_LEAF | 768 << 10, _IS_VALUE
     saved = base64.b64encode(trie.nbytes.to_bytes(4, "little") + trie.tobytes() + b"x\0").decode()
 
-    def give(count: int, before: str, after: str) -> Members:
+    everything = np.ones(len(characters()), np.bool_)
+
+    def give(count: int, before: str, after: str, among: Members = everything) -> Members:
         """A short cluster gives one character, and a long one as many as it has."""
-        probes = (before + each + after for each in characters())
+        probes = (before + each + after for each in itertools.compress(characters(), among.tolist()))
         results = normalized({"type": "Precompiled", "precompiled_charsmap": saved}, probes)
-        return np.array(list(map(len, results))) == count
+        found = among.copy()
+        found[among] = np.array(list(map(len, results))) == count
+        return found
 
     # Each probe ends with a short cluster, unless that is joined to what comes before.
     ka, virama, accent, joiner = "\u0915", "\u094d", "\u0300", "\u200d"
-    prepend, extend, control = give(1, "", "a"), give(1, "a", ""), matching(r"[\p{gcb=Control}\r\n]")
+    extend, control = give(1, "a", ""), matching(r"[\p{gcb=Control}\r\n]")
     return {
         "control": control,
         "other": ~control,
-        "prepend": prepend,
         "extend": extend,
+        "prepend": give(1, "", "a"),
         "pictograph": give(4, "", f"{joiner}\xa9{accent}"),
-        "modifier": give(5, "\U0001f600", f"{joiner}\xa9{accent}") & extend & ~members(joiner),
         "consonant": give(4, "", virama + ka + accent),
-        "linker": give(4, ka, ka + accent) & ~prepend,
-        "inner": give(5, ka + virama, ka + accent) & ~prepend,
+        "modifier": give(5, "\U0001f600", f"{joiner}\xa9{accent}", extend),
+        "linker": give(4, ka, ka + accent, extend),
+        "inner": give(5, ka + virama, ka + accent, extend),
     }

@@ -2,14 +2,15 @@
 
 A prompt is cut before each user's text, into turns. A turn's *form* is its literal text, with slots for the messages'
 texts and the date. It depends on the turn's place, and on which texts are empty or blank. A *rule* says what the
-template does to a text that holds one of its own strings, such as `/no_think`. At last, random chats check all of it.
+template does to a text that holds one of its own strings, such as `/no_think`: it may edit the text, and switch
+to another *mode*, with forms of its own. At last, random chats check all of it.
 """
 
 import functools
 import itertools
 import random
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import date, timedelta
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ from precast.runtime.errors import RequestError
 
 SYSTEM, USER, ANSWER, REASONING, LITERAL, TODAY, YESTERDAY = range(7)
 KEEP, REMOVE, AFTER_FIRST, AFTER_LAST, SECOND_PART, REFUSE = range(6)
-IF_TRUSTED, IF_UNREASONED = 1, 2
+IF_TRUSTED, IF_UNREASONED, IF_REASONED = 1, 2, 4
 _EMPTY, _BLANK, _PLAIN, _ABSENT = range(4)
 
 _STRIPPED = ("", "\n", None)
@@ -65,7 +66,8 @@ class Rule(NamedTuple):
     action: int
     left: int
     right: int
-    mode: int
+    switch: int
+    """One more than the mode whose forms it chooses, or 0."""
     literal: str
 
 
@@ -80,7 +82,10 @@ class Turn(NamedTuple):
 Form = tuple[Part, ...]
 Place = tuple[bool, int]
 """Whether a turn has others before it, and how many follow it, up to 2."""
+_Chat = tuple[str | None, list[Turn]]
+_DatedChat = tuple[str | None, tuple[Turn, ...], date]
 _PLACES: list[Place] = list(itertools.product((False, True), range(3)))
+_HOLDERS = ((SYSTEM, 0), (USER, 0), (ANSWER, IF_UNREASONED), (ANSWER, IF_REASONED), (REASONING, 0))
 _KINDS = list(itertools.product((_EMPTY, _BLANK, _PLAIN), repeat=3))
 
 
@@ -100,8 +105,8 @@ class Turns:
         self._add_mode(lambda text: (text, text))
         self._require_plain_forms()
         for literal in _literals(source):
-            for role in (SYSTEM, USER, ANSWER, REASONING):
-                self._learn_rule(role, literal)
+            for role, conditions in _HOLDERS if self._is_sought(literal) else ():
+                self._learn_rule(role, conditions, literal)
         self._check()
 
     def forms(self) -> list[Form | None]:
@@ -128,14 +133,23 @@ class Turns:
 
     def _write(self, system: str | None, turns: Sequence[Turn], day: date = _DAY, trust: bool = True) -> str | None:
         """Return the prompt that `c/chat.c` writes, or None if it refuses."""
-        shown, mode = self._apply(SYSTEM, system or "", trust)
+        switches, refused = [1], False
+
+        def apply(role: int, text: str, reasoned: bool = False) -> str:
+            nonlocal refused
+            switch, unmet = 0, IF_TRUSTED * (not trust) | (IF_UNREASONED if reasoned else IF_REASONED)
+            for rule in self.rules:
+                if rule.role == role and not rule.conditions & unmet and rule.literal in text:
+                    refused |= rule.action == REFUSE
+                    text, switch = _edit(rule, text), switch or rule.switch
+            switches.extend(filter(None, [switch]))
+            return text
+
+        shown = apply(SYSTEM, system or "")
         kept: list[Turn] = []
         lines: list[str] = []
         for index, turn in enumerate(turns):
-            texts = [self._apply(role, text, trust, bool(turn.reasoning))[0] for role, text in enumerate(turn, USER)]
-            user, answer, reasoning = texts
-            if shown is None or user is None or answer is None or reasoning is None:
-                return None
+            user, answer, reasoning = (apply(role, text, bool(turn.reasoning)) for role, text in enumerate(turn, USER))
             lines += filter(None, [user])
             if turn.answer or index == len(turns) - 1 or not self.joins_unanswered:
                 kept.append(Turn("\n".join(lines), answer, reasoning))
@@ -143,20 +157,11 @@ class Turns:
         prompt = ""
         for index, turn in enumerate(kept):
             place = index > 0, min(len(kept) - 1 - index, 2)
-            key = mode, _ABSENT if system is None else _kind(shown or ""), place, tuple(map(_kind, turn))
-            if key not in self._forms:
+            key = switches[-1] - 1, _ABSENT if system is None else _kind(shown), place, tuple(map(_kind, turn))
+            if refused or key not in self._forms:
                 return None
-            prompt += _fill(self._forms[key], (shown or "", *turn), day)
+            prompt += _fill(self._forms[key], (shown, *turn), day)
         return prompt
-
-    def _apply(self, role: int, text: str, trust: bool, reasoned: bool = False) -> tuple[str | None, int]:
-        mode, unmet = 0, IF_TRUSTED * (not trust) | IF_UNREASONED * reasoned
-        for rule in self.rules:
-            if rule.role == role and not rule.conditions & unmet and rule.literal in text:
-                if rule.action == REFUSE:
-                    return None, 0
-                text, mode = _edit(rule, text), mode or rule.mode
-        return text, mode
 
     def _note_date(self, pattern: str) -> str:
         # A template may also cut today's date into fields, and count back a day.
@@ -167,7 +172,7 @@ class Turns:
 
     def _add_mode(self, carrier: Callable[[str], tuple[str, str]]) -> None:
         """Learn one more set of forms. `carrier` makes a system message that asks for it, and says what is shown."""
-        for system_kind, place in itertools.product(range(3 if self._modes else 4), _PLACES):
+        for system_kind, place in itertools.product(range(4), _PLACES):
             segment = functools.partial(self._segment, carrier, place, {})
             for kinds in _KINDS if place[1] else _KINDS[::9]:
                 texts = [_probe(role, kind) for role, kind in enumerate((system_kind, *kinds))]
@@ -186,14 +191,20 @@ class Turns:
         system = None if texts[SYSTEM] is None else carrier(texts[SYSTEM])[0]
         at, count = int(place[0]), place[0] + 1 + place[1]
         turns = [Turn(*(f"Near{index}{role}x" for role in "uar")) for index in range(count)]
+        # With no system message, it is the last user who asks for the mode, with a switch that leaves no text.
+        switch = carrier("")[0] if system is None and not carrier("")[1] else ""
+
+        def render() -> str | None:
+            return self._render(system, [*turns[:-1], Turn(switch + turns[-1].user)])
+
         if system not in known:
-            plain = self._render(system, turns) or ""
+            plain = render() or ""
             cuts = [plain.find(turn.user) for turn in turns]
             found = min(cuts) >= 0
             cuts = [0, *cuts[1:], len(plain)]
             known[system] = (plain[: cuts[at]], plain[cuts[at + 1] :]) if found else None
         turns[at] = Turn(*(text or "" for text in texts[USER:]))
-        if not (around := known[system]) or (prompt := self._render(system, turns)) is None:
+        if not (around := known[system]) or (prompt := render()) is None:
             return None
         before, after = around
         fits = prompt.startswith(before) and prompt[len(before) :].endswith(after)
@@ -241,58 +252,101 @@ class Turns:
         if not self._forms:
             refuse(f"the chat template, which takes no plain message ({self._error})")
 
-    def _learn_rule(self, role: int, literal: str) -> None:
-        texts = [f"{literal}\n Ab \n{literal}\n Cd \n{literal}", f" Ab {literal}\n Cd \n", literal]
-        if self._holds(role, texts[:1]):
+    def _is_sought(self, literal: str) -> bool:
+        chats = (
+            (text, [Turn(text, text, text), Turn(text, text), Turn(text)]) for text in _texts_with(USER, literal)[:3]
+        )
+        return any(self._write(*chat) != self._render(*chat) for chat in chats)
+
+    def _learn_rule(self, role: int, conditions: int, literal: str) -> None:
+        chats = list(_chats(role, literal, "Why" * (conditions == IF_REASONED)))
+        if self._holds(chats):
             return
-        texts += [f"{literal}Ab{literal}Cd{literal}\n Ef ", f"\n{literal}\n"]
-        conditions = IF_TRUSTED * self._holds(role, texts, trust=False)
-        conditions |= IF_UNREASONED * (role == ANSWER and self._holds(role, texts, reasonings=("Why",)))
-        edits = [
-            Rule(role, conditions, *each, 0, literal) for each in itertools.product(range(REFUSE), *[range(3)] * 2)
-        ]
-        if self._try_rules(edits, texts):
+        conditions |= IF_TRUSTED * self._holds(chats, trust=False)
+        actions = range(0 if role == REASONING else REFUSE)
+        switches = range(self._modes + 1 if role in (SYSTEM, USER) else 1)
+        edits = itertools.product(switches, actions, range(3), range(3))
+        rules = [Rule(role, conditions, action, left, right, switch, literal) for switch, action, left, right in edits]
+        if self._try_rules(rules, chats):
             return
         for action in (REMOVE, KEEP) if role == SYSTEM and self._modes < _MOST_MODES else ():
-            rule = Rule(role, conditions, action, 0, 0, self._modes, literal)
+            rule = Rule(role, conditions, action, 0, 0, self._modes + 1, literal)
             self._add_mode(functools.partial(_carry, rule))
-            if self._try_rules([rule], texts):
+            if self._try_rules([rule], chats):
                 return
             self._modes -= 1
             self._forms = {key: form for key, form in self._forms.items() if key[0] < self._modes}
         self.rules.append(Rule(role, conditions, REFUSE, 0, 0, 0, literal))
 
-    def _try_rules(self, rules: Sequence[Rule], texts: Sequence[str]) -> bool:
-        chats = [(chat, self._render(*chat)) for chat in _chats(rules[0].role, texts, ("", "Why"))]
+    def _try_rules(self, rules: Sequence[Rule], chats: Sequence[_Chat]) -> bool:
+        prompts = [self._render(*chat) for chat in chats]
         for rule in rules:
             self.rules.append(rule)
-            if all(self._write(*chat) == prompt for chat, prompt in chats):
+            if all(self._write(*chat) == prompt for chat, prompt in zip(chats, prompts, strict=True)):
                 return True
             self.rules.pop()
         return False
 
-    def _holds(self, role: int, texts: Sequence[str], trust: bool = True, reasonings: Sequence[str] = ("",)) -> bool:
-        written = ((chat, self._write(*chat, trust=trust)) for chat in _chats(role, texts, reasonings))
+    def _holds(self, chats: Sequence[_Chat], trust: bool = True) -> bool:
+        written = ((chat, self._write(*chat, trust=trust)) for chat in chats)
         return all(prompt is None or prompt == self._render(*chat, trust=trust) for chat, prompt in written)
 
     def _check(self) -> None:
-        generator = random.Random(0)
-        for _ in range(_CHECKS):
+        """Compare random chats. Where rules go wrong together, mend or give up one of them, as long as that helps."""
+        chats = {chat: self._render(chat[0], chat[1], chat[2].strftime) for chat in _random_chats(self.rules)}
 
-            def text(role: int) -> str:
-                literals = [rule.literal for rule in self.rules if rule.role == role and rule.action != REFUSE]
-                words = generator.choices([*_WORDS, *literals], k=generator.choice((0, 1, 2, 4, 4, 8)))
-                return "".join(words) + "long " * 500 * (generator.random() < 0.02)
+        def count_wrong() -> int:
+            return sum(self._write(*chat) not in (None, prompt) for chat, prompt in chats.items())
 
-            count, day = generator.choice((0, 1, 2, 3, 5, 12)), date(2028, generator.randint(1, 12), 1)
-            turns = [*(Turn(text(USER), text(ANSWER), text(REASONING)) for _ in range(count)), Turn(text(USER))]
-            system = generator.choice((None, text(SYSTEM)))
-            written, rendered = self._write(system, turns, day), self._render(system, turns, day.strftime)
-            if written is not None and written != rendered:
-                pairs = enumerate(zip(written, rendered or "", strict=False))
-                at = max(0, next((index for index, (ours, its) in pairs if ours != its), len(written)) - 30)
+        while wrong := count_wrong():
+            rules = self.rules
+            for variation in _variations(rules, self._modes):
+                self.rules = variation
+                if count_wrong() < wrong:
+                    break
+            else:
+                self.rules = [rule._replace(action=REFUSE) for rule in rules]
+                self._refuse_any_wrong(chats)
+
+    def _refuse_any_wrong(self, chats: Mapping[_DatedChat, str | None]) -> None:
+        for chat, rendered in chats.items():
+            if (written := self._write(*chat)) is not None and written != rendered:
+                same = itertools.takewhile(bool, map(str.__eq__, written, rendered or ""))
+                at = max(0, sum(same) - 30)
                 does = "refuses a chat" if rendered is None else f"writes {rendered[at : at + 70]!r}"
                 refuse(f"the chat template: it {does} where its turns would give {written[at : at + 70]!r}")
+
+
+def _random_chats(rules: Sequence[Rule]) -> Iterator[_DatedChat]:
+    generator = random.Random(0)
+
+    def text(role: int) -> str:
+        literals = [rule.literal for rule in rules if rule.role == role and rule.action != REFUSE]
+        words = generator.choices([*_WORDS, *literals * 3], k=generator.choice((0, 1, 2, 4, 4, 8)))
+        return "".join(words) + "long " * 500 * (generator.random() < 0.02)
+
+    for _ in range(_CHECKS):
+        count, day = generator.choice((0, 0, 1, 2, 3, 5, 12)), date(2028, generator.randint(1, 12), 1)
+        turns = (*(Turn(text(USER), text(ANSWER), text(REASONING)) for _ in range(count)), Turn(text(USER)))
+        yield generator.choice((None, text(SYSTEM))), turns, day
+
+
+def _variations(rules: list[Rule], modes: int) -> Iterator[list[Rule]]:
+    """Yield the rules with one of them first, or switching back to the first mode, and at last refusing."""
+    live = [index for index, rule in enumerate(rules) if rule.action != REFUSE]
+    for index in live:
+        yield [rules[index], *rules[:index], *rules[index + 1 :]]
+        if modes > 1 and rules[index].role <= USER and not rules[index].switch:
+            yield [*rules[:index], rules[index]._replace(switch=1), *rules[index + 1 :]]
+    for index in sorted(live, key=lambda index: -len(rules[index].literal)):
+        yield [*rules[:index], rules[index]._replace(action=REFUSE), *rules[index + 1 :]]
+
+
+def _texts_with(role: int, literal: str) -> list[str]:
+    """Return texts with a literal in every position. A user's may be sought as a pair of tags."""
+    closing = literal.replace("<", "</", 1) if role == USER else literal
+    around = f"{literal}\n Ab \n{literal}\n Cd \n{literal}"
+    return [around, literal, f"{literal}Ab{closing}", f" Ab {literal}\n Cd \n", f"Ab{literal}Cd{literal}\n Ef "]
 
 
 def _probe(role: int, kind: int) -> str | None:
@@ -315,7 +369,7 @@ def _strip(text: str, left: int, right: int) -> str:
 
 def _edit(rule: Rule, text: str) -> str:
     parts = text.split(rule.literal)
-    edited = (text, "".join(parts), text.partition(rule.literal)[2], parts[-1], parts[1])[rule.action]
+    edited = (text, "".join(parts), text.partition(rule.literal)[2], parts[-1], parts[1], text)[rule.action]
     return _strip(edited, rule.left, rule.right)
 
 
@@ -328,16 +382,15 @@ def _fill(form: Sequence[Part], texts: Sequence[str], day: date) -> str:
     return "".join(itertools.starmap(write, form))
 
 
-def _chats(role: int, texts: Sequence[str], reasonings: Sequence[str]) -> Iterator[tuple[str | None, list[Turn]]]:
-    """Yield chats in which each text of one role is one of `texts`."""
-    for text, reasoning in itertools.product(texts, reasonings):
+def _chats(role: int, literal: str, reasoning: str) -> Iterator[_Chat]:
+    """Yield chats in which each text of one role holds a literal."""
+    for text in _texts_with(role, literal):
         system, *turn = (text if each == role else plain for each, plain in enumerate(("Be", "Ask", "Say", reasoning)))
         yield system if role == SYSTEM else None, [Turn(*turn), Turn(*turn), Turn(turn[0])]
 
 
 def _literals(source: str) -> list[str]:
-    """Return the strings that a template may look for in a text, in its own order."""
+    """Return the strings that a template may look for in a text. One that holds another comes after it."""
     strings = [each.value for each in jinja2.Environment().lexer.tokenize(source) if each.type == "string"]
-    return [
-        text for text in dict.fromkeys([*_FITTED_LITERALS, *strings]) if text.strip() and len(text) <= _LONGEST_LITERAL
-    ]
+    distinct = dict.fromkeys([*_FITTED_LITERALS, *strings])
+    return sorted((text for text in distinct if text.strip() and len(text) <= _LONGEST_LITERAL), key=len)

@@ -176,7 +176,8 @@ void pc_divide_answer(pc_text *text, pc_string *content, pc_string *reasoning) {
   scan(text, reader, text->flushed);
   *content = (pc_string){reader->text.bytes, reader->released};
   if (text->reader.stopped) {
-    size_t at = pc_find(*reasoning, pc_slice(pc_contents(&text->reader.text), text->reader.released, text->reader.scanned), 0);
+    pc_string stop = pc_slice(pc_contents(&text->reader.text), text->reader.released, text->reader.scanned);
+    size_t at = pc_find(*reasoning, stop, 0);
     if (at != SIZE_MAX) reasoning->size = at;
   }
 }

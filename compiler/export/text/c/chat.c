@@ -6,11 +6,15 @@
 
 #define LONGEST_DATE 32
 
+static const char NO_FORM[] =
+    "The chat template refuses this chat, or shows it in a way that this export does not reproduce. The cause is an "
+    "empty or blank message or answer, or whether there is a system message.";
+
 // In the history, each turn's three texts follow one of these.
 typedef struct {
   size_t sizes[3];
   bool unanswered, spelled;
-  const pc_rule *refusal;
+  const pc_rule *rule;
 } record;
 
 bool pc_chat_supported(const void *tables) { return ((const pc_tables *)tables)->chat.forms.count > 0; }
@@ -46,7 +50,7 @@ static void edit(const pc_text *text, const pc_rule *rule, pc_buffer *buffer) {
 // Puts a text in `edited`, as the rules leave it. Returns the first rule that refuses it, or else that sets a mode.
 static const pc_rule *apply_rules(pc_text *text, uint32_t role, bool reasoned, pc_string string) {
   pc_array rules = text->tables->chat.rules;
-  uint32_t unmet = (text->trust ? 0 : PC_IF_TRUSTED) | (reasoned ? PC_IF_UNREASONED : 0);
+  uint32_t unmet = (text->trust ? 0 : PC_IF_TRUSTED) | (reasoned ? PC_IF_UNREASONED : PC_IF_REASONED);
   const pc_rule *found = NULL;
   pc_clear(&text->edited);
   pc_append(&text->edited, string);
@@ -60,6 +64,8 @@ static const pc_rule *apply_rules(pc_text *text, uint32_t role, bool reasoned, p
   return found;
 }
 
+static bool refuses(const pc_rule *rule) { return rule && rule->action == PC_REFUSE; }
+
 static pc_text_status refuse(pc_text *text, const pc_rule *rule) {
   static const char *const roles[] = {"a system message", "a message", "an earlier answer", "earlier reasoning"};
   pc_string literal = pc_constant(text, rule->literal);
@@ -70,7 +76,8 @@ static pc_text_status refuse(pc_text *text, const pc_rule *rule) {
 }
 
 static pc_text_status check(pc_text *text, pc_string message) {
-  if (!pc_chat_supported(text->tables)) return pc_text_fail(text, PC_TEXT_UNSUPPORTED, "The model has no chat template.");
+  if (!pc_chat_supported(text->tables))
+    return pc_text_fail(text, PC_TEXT_UNSUPPORTED, "The model has no chat template.");
   return pc_text_check(text, message);
 }
 
@@ -80,8 +87,8 @@ pc_text_status pc_chat_reset(pc_text *text, pc_string system, bool trust) {
   bool trusted = text->trust;
   text->trust = trust;
   const pc_rule *rule = apply_rules(text, PC_SYSTEM, false, system);
-  if (rule && rule->action == PC_REFUSE) return text->trust = trusted, refuse(text, rule);
-  text->mode = rule ? rule->mode : 0;
+  if (refuses(rule)) return text->trust = trusted, refuse(text, rule);
+  text->system_rule = rule;
   text->system_spelled = spells(text, system, PC_CONTROL);
   text->has_system = system.bytes != NULL;
   pc_clear(&text->system);
@@ -98,7 +105,7 @@ static pc_turn read_turn(const pc_text *text, size_t *at) {
   *at += sizeof head;
   for (size_t index = 0; index < 3; *at += head.sizes[index++])
     texts[index] = (pc_string){text->history.bytes + *at, head.sizes[index]};
-  return (pc_turn){texts[0], texts[1], texts[2], head.unanswered, head.spelled, head.refusal};
+  return (pc_turn){texts[0], texts[1], texts[2], head.unanswered, head.spelled, head.rule};
 }
 
 static size_t skip_turns(const pc_text *text, size_t count) {
@@ -147,9 +154,9 @@ static size_t kind_of(const pc_text *text, pc_string string) {
   return !string.size ? PC_EMPTY : strip(text, string, PC_SPACES, PC_KEEP_ENDS).size ? PC_PLAIN : PC_BLANK;
 }
 
-static bool write_turn(pc_text *text, const pc_turn *turn, bool later, size_t after, const struct tm *now) {
+static bool write_turn(pc_text *text, const pc_turn *turn, size_t mode, bool later, size_t after, const struct tm *now) {
   const pc_string texts[] = {pc_contents(&text->system), turn->user, turn->answer, turn->reasoning};
-  size_t index = text->mode * 4 + (text->has_system ? kind_of(text, texts[PC_SYSTEM]) : PC_ABSENT);
+  size_t index = mode * 4 + (text->has_system ? kind_of(text, texts[PC_SYSTEM]) : PC_ABSENT);
   index = (index * 2 + later) * 3 + (after < 2 ? after : 2);
   for (size_t role = PC_USER; role <= PC_REASONING; role++) index = index * 3 + kind_of(text, texts[role]);
   pc_array form = PC_AT(text, pc_array, text->tables->chat.forms)[index];
@@ -161,25 +168,29 @@ static bool write_turn(pc_text *text, const pc_turn *turn, bool later, size_t af
 }
 
 // Encodes the prompt for `question`, after all of the history but its first `skipped` turns.
-static pc_text_status encode(pc_text *text, const pc_turn *question, size_t skipped, const struct tm *now, pc_tokens *tokens) {
+static pc_text_status encode(pc_text *text, const pc_turn *question, size_t skipped, const struct tm *now,
+                             pc_tokens *tokens) {
   bool joins = text->tables->chat.joins_unanswered, spelled = text->system_spelled, later = false;
   size_t start = skip_turns(text, skipped), after = 0;
-  for (size_t at = start; at < text->history.size;) after += !(read_turn(text, &at).unanswered && joins);
+  const pc_rule *rule = text->system_rule;
   tokens->count = 0;
+  for (size_t at = start, left = text->turn_count - skipped + 1; left--;) {
+    pc_turn turn = left ? read_turn(text, &at) : *question;
+    if (refuses(turn.rule)) return refuse(text, turn.rule);
+    rule = turn.rule ? turn.rule : rule;
+    spelled |= turn.spelled;
+    after += left && !(turn.unanswered && joins);
+  }
   pc_clear(&text->prompt), pc_clear(&text->joined);
   for (size_t at = start, left = text->turn_count - skipped + 1; left--;) {
     pc_turn turn = left ? read_turn(text, &at) : *question;
-    if (turn.refusal) return refuse(text, turn.refusal);
-    spelled |= turn.spelled;
     if (text->joined.size && turn.user.size) pc_append(&text->joined, (pc_string){"\n", 1});
     pc_append(&text->joined, turn.user);
     if (text->joined.overflowed) return pc_text_too_long(text);
     if (turn.unanswered && joins) continue;
     turn.user = pc_contents(&text->joined);
-    if (!write_turn(text, &turn, later, after--, now))
-      return pc_text_fail(text, PC_TEXT_UNSUPPORTED,
-                          "The chat template refuses this chat, or shows it in a way that this export does not reproduce. "
-                          "The cause is an empty or blank message or answer, or whether there is a system message.");
+    if (!write_turn(text, &turn, rule ? rule->mode - 1 : 0, later, after--, now))
+      return pc_text_fail(text, PC_TEXT_UNSUPPORTED, NO_FORM);
     later = true;
     pc_clear(&text->joined);
   }
@@ -196,12 +207,13 @@ pc_text_status pc_chat_prompt(pc_text *text, pc_string message, const struct tm 
   tokens->count = *dropped = 0;
   pc_text_status status = check(text, message);
   if (status) return status;
-  const pc_rule *refusal = apply_rules(text, PC_USER, false, message);
-  pc_turn question = {pc_contents(&text->edited), {"", 0}, {"", 0}, false, spells(text, message, PC_CONTROL), refusal};
+  const pc_rule *rule = apply_rules(text, PC_USER, false, message);
+  pc_turn question = {pc_contents(&text->edited), {"", 0}, {"", 0}, false, spells(text, message, PC_CONTROL), rule};
 
   // Fewer turns never have more tokens, so the fewest to drop are found by halving.
   size_t low = 0, high = text->turn_count, tried = 0;
-  for (status = encode(text, &question, 0, now, tokens);; status = encode(text, &question, tried, now, tokens)) {
+  for (;;) {
+    status = encode(text, &question, tried, now, tokens);
     if (tried < high && is_too_long(status, tokens, fit)) low = tried + 1;
     else high = tried;
     if (low == high && tried == low) break;
@@ -213,7 +225,7 @@ pc_text_status pc_chat_prompt(pc_text *text, pc_string message, const struct tm 
   *dropped = low + text->forgotten, text->forgotten = 0;
   pc_clear(&text->question);
   pc_append(&text->question, question.user);
-  text->question_spelled = question.spelled, text->asked = true, text->chat = false;
+  text->question_spelled = question.spelled, text->question_rule = rule, text->asked = true, text->chat = false;
   pc_string end = strip(text, pc_contents(&text->prompt), PC_KEEP_ENDS, PC_SPACES);
   bool closed = chat->prompt_can_close && pc_ends_with(end, pc_constant(text, chat->reasoning_closing));
   text->may_reason = chat->reasoning_closing.count && !closed;
@@ -227,13 +239,14 @@ void pc_chat_commit(pc_text *text) {
   pc_string answer, reasoning;
   pc_divide_answer(text, &answer, &reasoning);
   bool spelled = text->question_spelled || spells(text, answer, PC_FRAMING) || spells(text, reasoning, PC_FRAMING);
-  const pc_rule *refusal = apply_rules(text, PC_REASONING, true, reasoning);
-  const pc_rule *answer_refusal = apply_rules(text, PC_ANSWER, reasoning.size, answer);
+  const pc_rule *reasoning_rule = apply_rules(text, PC_REASONING, true, reasoning);
+  const pc_rule *rule = apply_rules(text, PC_ANSWER, reasoning.size, answer);
+  rule = rule ? rule : reasoning_rule ? reasoning_rule : text->question_rule;
   // Where no form shows the reasoning, all that matters is its kind.
   if (!text->tables->chat.shows_reasoning && reasoning.size)
     reasoning = (pc_string){kind_of(text, reasoning) == PC_PLAIN ? "." : " ", 1};
   const pc_string texts[] = {pc_contents(&text->question), pc_contents(&text->edited), reasoning};
-  record head = {{texts[0].size, texts[1].size, texts[2].size}, !answer.size, spelled, refusal ? refusal : answer_refusal};
+  record head = {{texts[0].size, texts[1].size, texts[2].size}, !answer.size, spelled, rule};
 
   // What outgrows the memory has long outgrown the context, so the next prompt would drop it.
   size_t size = sizeof head + texts[0].size + texts[1].size + texts[2].size, count = 0;

@@ -36,7 +36,7 @@ typedef struct {
   pc_string user, answer, reasoning;
   bool unanswered;
   bool spelled;            // Whether a text holds a control token.
-  const pc_rule *refusal;  // The rule by which it cannot be shown.
+  const pc_rule *rule;     // One by which it cannot be shown, or that chooses a mode.
 } pc_turn;
 
 // What becomes of a control token that the template did not write: it is kept, it sets `forged`, or it is text.
@@ -57,7 +57,7 @@ struct pc_text {
   bool forged;
 
   bool trust, has_system, system_spelled, question_spelled;
-  uint32_t mode;
+  const pc_rule *system_rule, *question_rule;
   pc_buffer system, history, question, edited, joined, prompt;
   char *owners;  // For each byte of the prompt.
   size_t turn_count, forgotten;
@@ -80,7 +80,7 @@ pc_text_status pc_text_too_long(pc_text *text);
 // strings.c
 void pc_append(pc_buffer *buffer, pc_string string);
 void pc_append_character(pc_buffer *buffer, uint32_t character);
-// The length of the longest start of a character at `bytes`, which is 0 if none begins so. `needed` is its whole length.
+// How many of `bytes` are the start of one character, which may be 0. `needed` is that character's whole length.
 size_t pc_utf8_prefix(const unsigned char *bytes, size_t size, size_t *needed);
 // These read the character after or before `at` in valid UTF-8, and move past it.
 uint32_t pc_next_character(pc_string string, size_t *at);

@@ -86,7 +86,8 @@ static bool is_whole_word(const pc_text *text, pc_string string, size_t start, s
 }
 
 // Finds the first added token from `*start` on that ends by `limit`.
-static uint32_t find_added(const pc_text *text, pc_array added, pc_string string, size_t limit, size_t *start, size_t *end) {
+static uint32_t find_added(const pc_text *text, pc_array added, pc_string string, size_t limit, size_t *start,
+                           size_t *end) {
   for (size_t length; added.count && *start < limit;) {
     uint32_t token = pc_longest_prefix(text, added, pc_slice(string, *start, limit), &length);
     uint32_t flags = pc_flags(text, token);
@@ -153,7 +154,7 @@ pc_text_status pc_text_encode(pc_text *text, pc_string input, bool special, pc_t
   return status ? status : encode(text, input.size ? input : (pc_string){"", 0}, special, PC_UNGUARDED, tokens);
 }
 
-// Marks the control tokens that the template wrote, or that an answer may keep. Returns whether the prompt spells others.
+// Marks the control tokens that the template wrote, or that an answer may keep. Returns whether there are others.
 static bool mark_written(pc_text *text) {
   pc_string prompt = pc_contents(&text->prompt);
   bool spelled = false;

@@ -34,7 +34,8 @@ uint32_t pc_next_prefix(const pc_text *text, pc_array lexicon, pc_string string,
     int byte = (unsigned char)string.bytes[at];
     search->low = lower_bound(text, entries, search->low, search->high, at, byte);
     search->high = lower_bound(text, entries, search->low, search->high, at, byte + 1);
-    if (search->low < search->high && entries[search->low].key.count == search->length) return entries[search->low].value;
+    if (search->low < search->high && entries[search->low].key.count == search->length)
+      return entries[search->low].value;
   }
   return PC_NONE;
 }

@@ -34,7 +34,8 @@ static uint32_t first_symbols(const pc_text *text, const pc_model *model, pc_str
   bool after_unknown = false;
   for (size_t at = 0, end = 0; at < string.size; at = end) {
     pc_next_character(string, &end);
-    uint32_t whole = model->flags & PC_BYTE_LEVEL ? PC_NONE : pc_look_up(text, model->pieces, pc_slice(string, at, end));
+    pc_string character = pc_slice(string, at, end);
+    uint32_t whole = model->flags & PC_BYTE_LEVEL ? PC_NONE : pc_look_up(text, model->pieces, character);
     bool by_byte = whole == PC_NONE && model->bytes.count;
     for (; at < end; at = by_byte ? at + 1 : end) {
       uint32_t id = by_byte ? PC_AT(text, uint32_t, model->bytes)[(unsigned char)string.bytes[at]] : whole;

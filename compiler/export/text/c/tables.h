@@ -114,13 +114,13 @@ typedef struct {
 } pc_part;
 
 enum { PC_KEEP, PC_REMOVE, PC_AFTER_FIRST, PC_AFTER_LAST, PC_SECOND_PART, PC_REFUSE };
-enum { PC_IF_TRUSTED = 1, PC_IF_UNREASONED = 2 };
+enum { PC_IF_TRUSTED = 1, PC_IF_UNREASONED = 2, PC_IF_REASONED = 4 };
 
 // What the template does to a text that holds `literal`.
 typedef struct {
   uint32_t role, conditions, action;
   uint32_t left, right;  // What is then stripped from its ends.
-  uint32_t mode;         // If not 0, the first such rule of the system message chooses the forms.
+  uint32_t mode;         // One more than the mode that it chooses, or 0. A text's first wins, and a chat's last text.
   pc_array literal;
 } pc_rule;
 

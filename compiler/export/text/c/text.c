@@ -31,7 +31,8 @@ static size_t lay_out(pc_text *text, char *memory, const pc_tables *tables, size
   *text = (pc_text){.tables = tables, .context = context, .capacity = capacity};
   const pc_array steps[] = {tables->tokenizer.first_steps, tables->tokenizer.steps, tables->tokenizer.piece_steps};
   for (size_t list = 0; list < 3; list++)
-    for (size_t side = 0; side < 2; side++) text->stages[list][side] = take_buffer(&from, steps[list].count ? capacity : 0);
+    for (size_t side = 0; side < 2; side++)
+      text->stages[list][side] = take_buffer(&from, steps[list].count ? capacity : 0);
   text->cuts = take(&from, capacity);
   text->scratch = take(&from, (capacity + 1) * PC_SCRATCH);
   pc_buffer *buffers[] = {&text->system, &text->question, &text->edited, &text->joined, &text->prompt};

@@ -34,7 +34,8 @@ typedef struct {
 
 typedef struct pc_text pc_text;
 
-// The memory for a context of so many tokens. Only what a text needs of it is touched, and it need not be zeroed.
+// The memory for a context of so many tokens, aligned as by malloc. Only what a text needs of it is touched, and it
+// need not be zeroed.
 size_t pc_text_size(const void *tables, size_t context);
 pc_text *pc_text_open(void *memory, const void *tables, size_t context);
 // Why the last call failed, as a sentence. It lasts until the next call.
