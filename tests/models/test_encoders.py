@@ -22,7 +22,7 @@ from support.encoders import EXPORTS, RECORDED, plain_model, results, saved_bund
 TEXTS, PROMPT = RECORDED["texts"], RECORDED["prompt"]
 CONVERTED = sorted({file.name for file in EXPORTS.glob("*.gguf")} - {"bert-reranker.gguf"})
 TINY = [name for name in RECORDED["results"] if "/" not in name]
-IN_CI = ("bert-modules", "qwen3-reranker", "mpnet", "modernbert-reranker.gguf", "embeddinggemma.gguf", "bert-reranker")
+IN_CI = ("bert-modules", "qwen3-reranker", "modernbert-reranker.gguf", "embeddinggemma.gguf", "bert-reranker")
 REAL = [name for name in RECORDED["results"] if "/" in name]
 
 

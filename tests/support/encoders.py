@@ -127,6 +127,6 @@ def scores(model, query, documents, **options):
 
 
 def results(model, name, texts, **options):
-    if "long_query" in RECORDED["results"][name.removesuffix(".gguf")]:
+    if "long_query" in RECORDED["results"].get(name.removesuffix(".gguf"), {}):
         return np.float32(scores(model, RECORDED["query"], texts, **options))
     return model.embed(texts, **options)
