@@ -8,6 +8,7 @@ from operator import attrgetter
 
 from precast.compiler.export.spelling import array, literal
 from precast.compiler.export.text.compile import compile_text
+from precast.compiler.export.text.tables import refuse
 from precast.compiler.export.variants import program_symbol
 from precast.compiler.networks import OnnxNetwork
 from precast.compiler.sources import BundleSource
@@ -34,6 +35,8 @@ class Description:
             raise CompileError("It is an ONNX graph, which needs TVM's runtime. Export the model's safetensors.")
         if manifest.adapters:
             raise CompileError("It has adapters to choose among. Export the model with --lora, which merges one.")
+        if manifest.components.text_encoder and manifest.text_encoder.scores:
+            raise CompileError("It is a reranker, and an export takes no pairs of texts. Serve it with the wheel.")
         self._components = self.network.describe("cpu")
         self._vocabulary = min(Tokenizer(source.tokenizer_json).size, manifest.main.vocab_size)
         tables = b"" if tokens_only else self._text_tables()
@@ -97,6 +100,8 @@ class Description:
 
     def _text_tables(self) -> bytes:
         source, encoder = self._source, self._components.text_encoder
+        if encoder and encoder.text.chat:
+            refuse("an embedder that reads its texts through a chat template")
         if encoder:
             return compile_text(source.tokenizer_json, None, source.text, lowercase=encoder.lowercase)
         return compile_text(source.tokenizer_json, source.chat_template, source.text)

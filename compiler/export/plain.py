@@ -77,7 +77,7 @@ class PlainProgram:
                 self._values[parameter] = self._weights
                 continue
             if parameter.name not in places:
-                raise CompileError(f"Its function {name} takes {parameter.name}, which an export cannot supply.")
+                raise CompileError(f"The function {name} takes {parameter.name}, which an export cannot supply.")
             given = f"inputs[{places[parameter.name]}]"
             for axis, extent in enumerate(parameter.ty.shape):
                 if isinstance(extent, tirx.Var):
@@ -130,12 +130,12 @@ class PlainProgram:
                 return f"workspace + {start}"
             case "relax.memory.alloc_tensor" if int(value.args[1]) == 0:
                 return _Tensor(str(self._values[value.args[0]]), self._shape(value.args[2]))
-        raise CompileError(f"It uses {value.op.name}, which only TVM's runtime can run.")
+        raise CompileError(f"The model uses {value.op.name}, which only TVM's runtime can run.")
 
     def _call(self, name: str, arguments: list[_Value]) -> str:
         kernel, symbol = self._module[name], f"{self._symbol}_{name}"
         if "tirx.is_scheduled" not in kernel.attrs:
-            raise CompileError(f"It uses TVM's operator {name}, which only TVM's runtime can run.")
+            raise CompileError(f"The model uses TVM's operator {name}, which only TVM's runtime can run.")
         if symbol not in self.kernels:
             self.kernels[symbol] = _unpacked(kernel, symbol)
         given = [each.address if isinstance(each, _Tensor) else str(each) for each in arguments]
@@ -154,5 +154,5 @@ class PlainProgram:
         if size in self._values:
             return str(self._values[size])
         if type(size) not in _OPERATORS:
-            raise CompileError(f"It has a tensor of the size {size}, which only TVM's runtime can work out.")
+            raise CompileError(f"The model has a tensor of the size {size}, which only TVM's runtime can work out.")
         return f"({self._size(size.a)} {_OPERATORS[type(size)]} {self._size(size.b)})"

@@ -45,8 +45,7 @@ class Toolchain:
         program = self._compile(sorted((_HERE / "c" / "run").glob("*.c")), scratch / "program")
         shared = folder / _SHARED[self._system]
         self._link(["-shared", *self._naming(shared, scratch), *library], shared)
-        archive_format = ["--format=darwin"] if self._system == "darwin" and len(self._archiver) > 1 else []
-        _run([*self._archiver, *archive_format, "rcs", folder / _STATIC, *library])
+        _run([*self._archiver, "rcs", folder / _STATIC, *library])
         self._link([*program, folder / _STATIC], folder / ("run.exe" if self._system == "windows" else "run"))
         shutil.copyfile(_HERE / "c" / _HEADER, folder / _HEADER)
         values = {"SHARED": shared.name, "SYSTEM_LIBRARIES": " ".join(self._system_libraries)}

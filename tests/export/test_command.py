@@ -16,7 +16,7 @@ from precast.runtime.errors import CompileError
 from support import exports, seeing
 from support.checkpoints import write_tiny_checkpoint
 from support.commands import output_of, refusal
-from support.encoders import export_bundle
+from support.encoders import export_bundle, saved_bundle
 from support.exports import SAMPLED, exported, printed, printed_by_python
 
 SMALLEST = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
@@ -74,7 +74,11 @@ def test_a_folder_with_anything_else_in_it_is_left_alone(bundle, folder, tmp_pat
 
 
 def test_bundles_that_cannot_be_exported_are_refused_by_name(adapted_bundle, tmp_path):
-    for bundle, message in ((export_bundle("mpnet"), "ONNX graph"), (adapted_bundle(), "has adapters")):
+    for bundle, message in (
+        (export_bundle("xlm-roberta"), "ONNX graph"),
+        (adapted_bundle(), "has adapters"),
+        (saved_bundle("bert-reranker"), "is a reranker"),
+    ):
         with pytest.raises(CompileError, match=f"Cannot export .*{message}"):
             Export(tmp_path / "out", "native").write(bundle)
     assert not any(tmp_path.iterdir())

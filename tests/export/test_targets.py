@@ -91,6 +91,7 @@ def test_x86_processors_pick_their_variants_and_print_the_same(bundle, expected,
 @pytest.mark.matrix
 def test_macos_links_against_its_system_library_alone(bundle):
     folder, objdump = exported(bundle, "macos-arm64"), require_program("llvm-objdump", "llvm")
+    assert (folder / "libprecast.a").read_bytes().startswith(b"!<arch>\n#1/"), "Apple's linker needs BSD's form"
     for name, own in (("run", set()), ("libprecast.dylib", {"@rpath/libprecast.dylib"})):
         used = output_of(objdump, "--macho", "--dylibs-used", folder / name)
         assert set(re.findall(r"^\t(\S+)", used, re.MULTILINE)) == {"/usr/lib/libSystem.B.dylib", *own}
