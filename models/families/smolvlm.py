@@ -5,7 +5,11 @@ from precast.models.families.llama import Llama, text_half
 
 
 class SmolVLM(Llama):
-    skipped_fields = r"perceiver_config|pixel_shuffle_factor|scale_factor|neftune_noise_alpha|max_length"
+    skipped_fields = (
+        r"perceiver_config|pixel_shuffle_factor|scale_factor|vocab_size|neftune_noise_alpha"
+        # Its configs spell out every default of an older transformers.
+        r"|add_cross_attention|is_(encoder_)?decoder|return_dict_in_generate|tf_legacy_loss|tie_encoder_decoder"
+    )
 
     def __init__(self, fields: ConfigFields) -> None:
         super().__init__(text_half(fields, tied=False))

@@ -2,12 +2,15 @@
 
 import collections
 import functools
+import itertools
 import os
 import shutil
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
+import msgspec
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, seed, settings
@@ -28,7 +31,7 @@ from precast.runtime.cache.sequence import Sequence
 from precast.runtime.cache.sizing import fit
 from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.engine.loading import load
-from precast.runtime.request import Sampling
+from precast.runtime.request import Sampling, Tile
 from precast.runtime.settings import EngineSettings
 from support.disks import InlineWorker, page_files, with_disk
 from support.fake_model import (
@@ -42,6 +45,7 @@ from support.fake_model import (
     with_states,
 )
 from support.families import CASES
+from support.matrix import SEEING
 
 CONTEXT = 96
 SLOTS = {"lookup": 4, "model": 2, None: 12}
@@ -71,11 +75,15 @@ def paged_managers(core):
     return [manager for manager in core.scheduler.cache.managers if isinstance(manager, FullManager)]
 
 
-def machine_for(make_core, seen, adapters=()):
-    """`make_core(pages, step_tokens, drafter, threads)` builds a core. `seen` counts what the runs exercised."""
+def machine_for(make_core, seen, adapters=(), images=()):
+    """`make_core(pages, step_tokens, drafter, threads)` builds a core. `seen` counts what the runs exercised.
+
+    `images` are tuples of tiles. A prompt has those of one tuple that end within it.
+    """
     lone = make_core(CONTEXT // PAGE, 512, None, 1)
     known = {}
-    choices = st.fixed_dictionaries(OPTIONS | ({"adapter": st.sampled_from(adapters)} if adapters else {}))
+    further = {name: st.sampled_from(values) for name, values in (("adapter", adapters), ("tiles", images)) if values}
+    choices = st.fixed_dictionaries(OPTIONS | further)
 
     def cold_run(request):
         if repr(request) not in known:
@@ -175,6 +183,7 @@ def machine_for(make_core, seen, adapters=()):
             seen["rejected drafts"] += self.core.drafted_tokens - self.core.accepted_tokens
 
         def add(self, request):
+            request = replace(request, tiles=tuple(tile for tile in request.tiles if tile.end < len(request.prompt)))
             sequence = Sequence(request, CONTEXT)
             self.live[sequence] = []
             self.core.add(sequence)
@@ -185,6 +194,8 @@ def machine_for(make_core, seen, adapters=()):
                 memory[[0, *self.core.scheduler.cache.manager_of(group).pool._free]] = np.uint8(0xFF)
             seen["restores"] += any(sequence.restoring for sequence in self.core.scheduler.running)
             seen["mixed adapters"] += len({each.request.adapter for each in self.core.scheduler.running}) > 1
+            running = self.core.scheduler.running
+            seen["images beside answers"] += any(each.next_unencoded() for each in running) and len(running) > 1
             for sequence, event in self.core.step():
                 assert not isinstance(event, Exception), event
                 self.live[sequence].append(event)
@@ -229,7 +240,7 @@ def machine_for(make_core, seen, adapters=()):
     return HybridMachine if isinstance(lone.scheduler.cache.managers[-1], RecurrentManager) else Machine
 
 
-def explore(make_core, examples, wanted=("accepted drafts", "rejected drafts"), adapters=()):
+def explore(make_core, examples, wanted=("accepted drafts", "rejected drafts"), adapters=(), images=()):
     seen = collections.Counter()
     limits = settings(
         max_examples=examples,
@@ -239,7 +250,7 @@ def explore(make_core, examples, wanted=("accepted drafts", "rejected drafts"), 
         print_blob=True,
         suppress_health_check=list(HealthCheck),
     )
-    machine = machine_for(make_core, seen, adapters)
+    machine = machine_for(make_core, seen, adapters, images)
     # CI must repeat. Elsewhere each run explores new histories, which may by chance miss one of the `wanted` events.
     if os.environ.get("CI") != "true":
         run_state_machine_as_test(machine, settings=limits)
@@ -310,6 +321,35 @@ def test_scheduling_changes_no_bit_of_any_family(family_bundle, monkeypatch, nam
     else:
         monkeypatch.setattr("precast.runtime.engine.loading.fit", tightest_fit)
         explore(make_plain_core, examples=12)
+
+
+@pytest.mark.usefixtures("close_checkpoints")
+@pytest.mark.parametrize("name", SEEING)
+def test_scheduling_changes_no_bit_with_images(seeing_bundle, monkeypatch, name):
+    bundle = seeing_bundle(name)
+    side = Bundle.open(bundle).manifest.components.image_encoder.processing.token_side
+
+    def tile(seed, start, rows, columns):
+        return replace(
+            Tile.of(np.random.default_rng(seed).bytes(3 * rows * columns * side**2), rows, columns), start=start
+        )
+
+    # The same tokens stand for other pixels, and the same pixels at other places. One image is longer than a window.
+    first, other, long = tile(1, 3, 3, 3), tile(2, 3, 3, 3), tile(3, 14, 5, 6)
+    images = ((first, long), (other, long), (first, replace(first, start=20)), (replace(long, start=1),), ())
+    # By this clock the tower takes one piece between two steps, so that a history replays.
+    monkeypatch.setattr(
+        "precast.runtime.engine.tower.time", mock.Mock(perf_counter=itertools.count(0, 1 / 32).__next__)
+    )
+    monkeypatch.setattr("precast.runtime.engine.loading.fit", tightest_fit)
+    make_plain_core = compiled_cores(bundle, lambda: bundle)
+
+    def make_core(pages, step_tokens, drafter, threads):
+        core = make_plain_core(pages, step_tokens, drafter, threads)
+        core.tower._encoder = msgspec.structs.replace(core.tower._encoder, step_patches=min(16 + 2 * step_tokens, 512))
+        return core
+
+    explore(make_core, 8, ("images beside answers",), images=images)
 
 
 def compiled_cores(path, draft):

@@ -3,6 +3,13 @@
 import pytest
 
 from support.families import CASES
+from support.seeing import MODELS
+
+SEEING = [
+    pytest.param(name, marks=() if name in ("smolvlm", "qwen3-vl", "gemma4-two-way") else pytest.mark.matrix)
+    for name in MODELS
+]
+"""The models with a vision tower."""
 
 
 def cases_on(target):
