@@ -12,7 +12,13 @@ from precast.models.ops import Budget, Experts, Linear, PageShape, StateArray
 PAGE_TOKENS = 16
 KEYS, VALUES = 0, 1
 
-_ELEMENTS = {"f32": ("float32", 4), "f16": ("float16", 2), "bf16": ("bfloat16", 2), "q8": ("int8", 1)}
+_ELEMENTS = {
+    "f32": ("float32", 4),
+    "f16": ("float16", 2),
+    "bf16": ("bfloat16", 2),
+    "q8": ("int8", 1),
+    "q16": ("int16", 2),
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,9 @@ class PageLayout(PageShape):
         keys[dimension][16 positions], so that a vector spans the positions
         values[16 positions][dimension]
         for q8, key scales and value scales, each float32[group of 32 dimensions][16 positions]
+
+    q16 has one scale for a head's key and one for its value. It keeps the two terms of a sum that follow each other
+    side by side: keys[pair of dimensions][16 positions][2], and values[8 pairs of positions][dimension][2].
 
     Dimensions are padded with zeros to a multiple of 16. A latent slab has no values or value scales, since the last
     dimensions of its keys serve as values.
@@ -53,7 +62,11 @@ class PageLayout(PageShape):
 
     @property
     def scale_groups(self) -> int:
-        return round_up(self.head_size, GROUP) // GROUP if self.dtype == "q8" else 0
+        return round_up(self.head_size, GROUP) // GROUP if self.dtype == "q8" else int(self.paired)
+
+    @property
+    def paired(self) -> bool:
+        return self.dtype == "q16"
 
     @property
     def slab_bytes(self) -> int:
@@ -74,11 +87,13 @@ class BaseSlab(Generic[Address]):
 
     def element(self, side: int, slot: Expr, dimension: Expr) -> Address:
         layout = self.layout
-        at = dimension * PAGE_TOKENS + slot if side == KEYS else slot * layout.padded_size + dimension
+        outer, inner, width = (dimension, slot, PAGE_TOKENS) if side == KEYS else (slot, dimension, layout.padded_size)
+        at = 2 * ((outer >> 1) * width + inner) + (outer & 1) if layout.paired else outer * width + inner
         return cast(Address, self.start + (side * layout.half_bytes + at * layout.element_bytes))
 
     def scale(self, side: int, slot: Expr, dimension: Expr) -> Address:
-        layout, group = self.layout, side * self.layout.scale_groups + quotient(dimension, GROUP)
+        layout, group = self.layout, side * self.layout.scale_groups
+        group += 0 if layout.paired else quotient(dimension, GROUP)
         return cast(Address, self.start + (layout.sides * layout.half_bytes + 4 * (group * PAGE_TOKENS + slot)))
 
 

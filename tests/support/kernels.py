@@ -24,6 +24,7 @@ class ImitatedVnni(instructions.Avx512Vnni):
         return total
 
     look_up = instructions.InstructionSet.look_up
+    pair_products = instructions.InstructionSet.pair_products
 
 
 def runnable_variants():

@@ -5,6 +5,7 @@ Integer sums are exact, so each set may take them in any order.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from precast.compiler.kernels.builder import Expr
 from precast.compiler.kernels.cpu import activations
@@ -34,6 +35,12 @@ class InstructionSet:
     """A matmul keeps `tile_tokens` by `tile_vectors` registers of sums."""
     attention_sums: int = 4
     """How many vectors of 16 floats attention can keep in registers."""
+    multiplies_pairs: ClassVar[bool] = False
+    """Whether `pair_products` is one instruction, and so faster than floats."""
+
+    def pair_products(self, first: Expr, second: Expr) -> Expr:
+        """Multiply lanes of int16, and add each two neighbours."""
+        return self._add_neighbours(convert(first, "int32") * convert(second, "int32"), "int32", self.lanes)
 
     def dots(self, builder: Builder, codes: Codes, records: Sequence[Pointer], bits: int, pairs: range) -> Dots:
         """Multiply some pairs of steps of a block of weights by those of each token.
@@ -97,7 +104,15 @@ class InstructionSet:
         return even + odd
 
 
-class Avx2(InstructionSet):
+class X86(InstructionSet):
+    multiplies_pairs = True
+
+    def pair_products(self, first: Expr, second: Expr) -> Expr:
+        name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[self.lanes]
+        return intrinsic(vector("int32", self.lanes), f"llvm.x86.{name}", first, second)
+
+
+class Avx2(X86):
     """`pmaddubsw` multiplies unsigned bytes by signed ones, and saturates when a pair passes 16 bits."""
 
     def start(self, record: Pointer, bits: int) -> Expr:
@@ -136,7 +151,7 @@ class Avx2(InstructionSet):
         return intrinsic("int32x8", "llvm.x86.avx2.pmadd.wd", pairs, constant(1, "int16x16"))
 
 
-class Avx512Vnni(InstructionSet):
+class Avx512Vnni(X86):
     """`vpdpbusd` wants one side unsigned, so signed weights get 128 added, and the sum starts below zero."""
 
     def start(self, record: Pointer, bits: int) -> Expr:
@@ -189,7 +204,7 @@ class NeonMatrix(NeonDot):
 
 
 PORTABLE = InstructionSet()
-SSE = InstructionSet(tile_tokens=1, attention_sums=1)
+SSE = X86(tile_tokens=1, attention_sums=1)
 """Without FMA each multiply-add is a call into the C library, so larger tiles would add only code."""
 AVX2 = Avx2(lanes=8, tile_tokens=4, tile_vectors=2, attention_sums=6)
 AVX512_VNNI = Avx512Vnni(lanes=16, tile_tokens=6, tile_vectors=2, attention_sums=24)

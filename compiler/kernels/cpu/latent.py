@@ -1,6 +1,6 @@
 """Attention of heads that all share one key a token, whose last dimensions are also its value.
 
-The order of operations is that of `attention.py`. A task is a run of a sequence's rows, which are its tokens times
+The order of operations is that of `attention_task.py`. A task is a run of a sequence's rows, which are its tokens times
 the heads. A run may be part of one token, so that decoding a single sequence keeps every thread busy.
 """
 
@@ -11,7 +11,7 @@ from tvm import tirx
 
 from precast.compiler.formats import round_up
 from precast.compiler.kernels.builder import Expr, PrimFunc, pieces, quotient, remainder, size, smaller
-from precast.compiler.kernels.cpu.attention import BLOCK, Source, Task
+from precast.compiler.kernels.cpu.attention_task import BLOCK, BLOCK_PAGES, Source, Task
 from precast.compiler.kernels.cpu.builder import Builder, Pointer, index
 from precast.compiler.kernels.cpu.instructions import InstructionSet
 from precast.compiler.kernels.cpu.pages import Pool
@@ -112,7 +112,4 @@ class _LatentTask(Task):
             with builder.loop(end - start) as step:
                 yield start + step, [value(start + step, vector).load(FLOATS) for vector in range(len(dimensions))]
 
-        def ahead(page: Expr) -> Pointer:
-            return self.page(page + self.tile_pages(tile_rows)).start
-
-        return Source(self.page, positions, tile_rows, ahead=ahead, prepare=prepare)
+        return Source(self.page, positions, tile_rows, fetch=self.fetcher(KEYS, BLOCK_PAGES), prepare=prepare)

@@ -1,12 +1,63 @@
 """Reading and writing the paged cache, whose layout is in `PageLayout`."""
 
+from collections.abc import Sequence
+from functools import reduce
+
+from tvm import tirx
+
 from precast.compiler.formats import GROUP
 from precast.compiler.kernels.builder import Expr, PrimFunc, quotient, remainder, size
 from precast.compiler.kernels.cpu.activations import quantize_group
-from precast.compiler.kernels.cpu.builder import Builder, Pointer
-from precast.compiler.kernels.cpu.primitives import LANES, convert, load_floats, load_padded, multiply, narrow, shuffle
+from precast.compiler.kernels.cpu.builder import Builder, Pointer, index
+from precast.compiler.kernels.cpu.primitives import (
+    LANES,
+    ROUNDER,
+    bits_as,
+    constant,
+    convert,
+    divide,
+    fma,
+    fold,
+    like,
+    load_floats,
+    load_padded,
+    maximum,
+    multiply,
+    narrow,
+    select,
+    shuffle,
+    square_root,
+    vector,
+)
 from precast.compiler.kernels.cpu.rope import rotate_head, write_rotation
 from precast.compiler.kernels.layouts import KEYS, PAGE_TOKENS, VALUES, BaseSlab, PageLayout
+
+_LENGTH = 4080.0
+"""Of a q16 key, and of a query. Rounding leaves it below 2**12."""
+_LARGEST_VALUE = 511.0
+
+
+def whole_numbers(values: Expr, inverse_scale: Expr) -> Expr:
+    return bits_as(fma(values, inverse_scale, ROUNDER), "int32") - bits_as(constant(ROUNDER), "int32")
+
+
+def _quantize(builder: Builder, parts: Sequence[Expr], measure: Expr, wanted: float) -> tuple[list[Expr], Expr]:
+    inverse = builder.let(select(measure > like(1e-15, measure), divide(wanted, measure), 0.0))
+    return [builder.let(whole_numbers(part, inverse)) for part in parts], builder.let(divide(measure, wanted))
+
+
+def quantize_by_length(builder: Builder, parts: Sequence[Expr]) -> tuple[list[Expr], Expr]:
+    """Return int32 codes for each vector of a query or a key, and the scale that they share."""
+    squares = reduce(lambda total, part: builder.let(fma(part, part, total)), parts, constant(0))
+    return _quantize(builder, parts, builder.let(square_root(fold(builder, squares, tirx.Add))), _LENGTH)
+
+
+def _quantize_by_largest(builder: Builder, parts: Sequence[Expr]) -> tuple[list[Expr], Expr]:
+    # Magnitudes are compared as integers, where NaN is the largest, so that it survives in the scale.
+    magnitudes = reduce(maximum, [bits_as(part, "int32") & constant(0x7FFFFFFF, f"int32x{LANES}") for part in parts])
+    return _quantize(
+        builder, parts, builder.let(bits_as(fold(builder, magnitudes, maximum), "float32")), _LARGEST_VALUE
+    )
 
 
 class Slab(BaseSlab[Pointer]):
@@ -18,8 +69,16 @@ class Slab(BaseSlab[Pointer]):
         """Read 16 dimensions of one position's value."""
         return self.read(VALUES, slot, dimension, LANES)
 
+    def stored(self, side: int, slot: Expr, dimension: Expr, lanes: int) -> Expr:
+        if not self.layout.paired:
+            return load_floats(self.element(side, slot, dimension), self.layout.element, lanes)
+        half = index(dimension if side == KEYS else slot) & 1
+        pairs = (self.element(side, slot, dimension) + -2 * half).load(vector("int32", lanes))
+        raised = pairs << like((16 - 16 * half).astype("int32"), pairs)
+        return self.start.builder.let(convert(raised >> like(16, pairs), "float32"))
+
     def read(self, side: int, slot: Expr, dimension: Expr, lanes: int) -> Expr:
-        values = load_floats(self.element(side, slot, dimension), self.layout.element, lanes)
+        values = self.stored(side, slot, dimension, lanes)
         if not self.layout.scale_groups:
             return values
         scale = load_floats(self.scale(side, slot, dimension), "float32", lanes if side == KEYS else 1)
@@ -27,21 +86,28 @@ class Slab(BaseSlab[Pointer]):
 
     def write(self, side: int, slot: Expr, source: Pointer) -> None:
         """Round a head of float32 to the cache's type and store it."""
-        builder = self.start.builder
-        for start, count in builder.chunks(self.layout.head_size, GROUP):
+        builder, layout = self.start.builder, self.layout
+        quantize = (quantize_by_length, _quantize_by_largest)[side] if layout.paired else quantize_group
+        for start, count in builder.chunks(layout.head_size, layout.head_size + 1 if layout.paired else GROUP):
             parts = [load_padded(source + 4 * (start + at), min(count - at, LANES)) for at in range(0, count, LANES)]
-            if self.layout.scale_groups:
-                codes, scale = quantize_group(builder, parts)
+            if layout.scale_groups:
+                codes, scale = quantize(builder, parts)
                 self.scale(side, slot, start).store(scale)
-                parts = [builder.let(convert(part, "int8")) for part in codes]
+                parts = [builder.let(convert(part, layout.element)) for part in codes]
             else:
-                parts = [builder.let(narrow(part, self.layout.element)) for part in parts]
+                parts = [builder.let(narrow(part, layout.element)) for part in parts]
             for number, part in enumerate(parts):
-                if side == VALUES:
+                if side == VALUES and not layout.paired:
                     self.element(side, slot, start + number * LANES).store(part)
                 else:
                     for lane in range(LANES):
                         self.element(side, slot, start + (number * LANES + lane)).store(shuffle([part], [lane]))
+
+
+class Codes(Slab):
+    """Reads what is stored, with no scale."""
+
+    read = Slab.stored
 
 
 class Pool:
