@@ -100,6 +100,8 @@ def rotated(heads, angles):
 
 
 def as_stored(heads, dtype):
+    if dtype == "q16":
+        return heads.astype(float)
     if dtype != "q8":
         return heads.astype({"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32}[dtype]).astype(float)
     groups = np.split(heads, range(32, heads.shape[-1], 32), axis=-1)
