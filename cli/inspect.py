@@ -100,6 +100,9 @@ def _describe_components(contents: Contents) -> Iterator[tuple[str, str]]:
         for label in dict(caches):
             yield label, "; ".join(text for other, text in caches if other == label)
         yield "Step", f"up to {decoder.limits.step_tokens} tokens of {decoder.limits.step_sequences} sequences"
+        if manifest.components.image_encoder:
+            size = sum(tensor.size for tensor in manifest.tensors if tensor.for_images)
+            yield "Images", f"yes, by an encoder of {format_bytes(size)}"
         yield "Chat template", "yes" if CHAT_TEMPLATE in manifest.files else "none"
         if source := contents.chat_template():
             yield "Dialect", _describe_dialect(source, contents)

@@ -92,4 +92,4 @@ def with_fields(config: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any
 
 def plain_name(name: str) -> str:
     """A text model's name for a tensor, whether or not it stands beside a vision tower."""
-    return name.replace("language_model.", "", 1)
+    return name.replace("language_model.", "", 1).replace("model.text_model.", "model.", 1)

@@ -168,6 +168,8 @@ def read_pixels(fields: ConfigFields, resample: int, normalize: bool = True) -> 
     if (resample := processor.count("resample", resample, least=0)) > _LAST_FILTER:
         raise processor.refuse("resample", "the number of one of Pillow's filters")
     normalizes = processor.flag("do_normalize", normalize)
+    if normalizes and "image_mean" not in processor:
+        raise processor.refuse("image_mean", "a list of 3 numbers")
     return {
         "resample": resample,
         "rescale": processor.number("rescale_factor", 1 / 255) if processor.flag("do_rescale", True) else 1.0,

@@ -1,8 +1,10 @@
 """The manifest's description of an image encoder."""
 
-from typing import Literal
+import math
+from typing import Literal, Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 
 class Tiles(Struct, frozen=True, tag="tiles"):
@@ -69,6 +71,21 @@ class ImageProcessing(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def taps(self) -> int:
         """The rows of the table that make one position."""
         return 4 if self.table == "grid" else 2
+
+    def within(self, tokens: int) -> Self:
+        """Return a processing that gives an image at most so many tokens, or else as few as it can."""
+        sizing, pixels = self.sizing, tokens * self.token_side**2
+        match sizing:
+            case Tiles(side, longest_side):
+                # Beside the parts, there is a tile for the whole.
+                across = max(math.isqrt(max(tokens // (side // self.token_side) ** 2 - 1, 0)), 1)
+                sizing = replace(sizing, longest_side=min(longest_side, across * side))
+            case Bounds(least, most) if pixels < most:
+                # Scaling up rounds up too, so it must aim well below the limit.
+                sizing = Bounds(max(min(least, pixels // 4), 1), pixels)
+            case Budget(most):
+                sizing = Budget(min(most, tokens))
+        return replace(self, sizing=sizing)
 
 
 class ImageEncoder(Struct, frozen=True, kw_only=True):

@@ -22,6 +22,7 @@ from precast.runtime.request import Tile
 MOST_IMAGES = 100
 MOST_FILE_BYTES = 2**28
 """Of a file that Python or the command line names."""
+LOW_DETAIL_TOKENS = 256
 KEPT_BYTES = 2**26
 """Of resized images, so that each turn of a conversation does not decode the earlier ones again."""
 
@@ -33,8 +34,11 @@ _SEPARATOR = Markup("\n")
 class ImageReader:
     """Opens images as one model sees them. It may be shared between threads."""
 
-    def __init__(self, processing: ImageProcessing, tokenizer: Tokenizer, context: int) -> None:
-        self._processing, self._context = processing, context
+    def __init__(
+        self, processing: ImageProcessing, tokenizer: Tokenizer, context: int, most_tokens: int | None = None
+    ) -> None:
+        """An image is scaled down to `most_tokens`, where the model takes more than one size."""
+        self._processing, self._context = processing.within(most_tokens) if most_tokens else processing, context
         self.marker = processing.marker
         self.markup = (processing.marker, processing.before, processing.token, processing.after)
         """What is written for an image, and so may not come from a message's text."""
@@ -45,9 +49,9 @@ class ImageReader:
         self._recent: Recent[Seen] = Recent(KEPT_BYTES)
 
     @classmethod
-    def of(cls, manifest: Manifest, tokenizer: Tokenizer, context: int) -> Self | None:
+    def of(cls, manifest: Manifest, tokenizer: Tokenizer, context: int, most_tokens: int | None = None) -> Self | None:
         encoder = manifest.components.image_encoder
-        return cls(encoder.processing, tokenizer, context) if encoder else None
+        return cls(encoder.processing, tokenizer, context, most_tokens) if encoder else None
 
     def open(self, messages: Sequence[Message], salt: str = "") -> Sequence[Message]:
         """Return messages whose images are `Seen`. Every header is checked before any image is decoded."""
@@ -61,8 +65,9 @@ class ImageReader:
         for source, name in zip(sources, names, strict=True):
             _pictures().read_header(source, name)
         opened, tokens = [], 0
-        for source, name in zip(sources, names, strict=True):
-            opened.append(self._open(source, name, salt))
+        for image, source, name in zip(images, sources, names, strict=True):
+            processing = self._processing.within(LOW_DETAIL_TOKENS) if image.low_detail else self._processing
+            opened.append(self._open(source, name, processing, salt))
             if (tokens := tokens + sum(tile.tokens for tile in opened[-1].tiles)) > self._context:
                 raise ContextLengthError(tokens, self._context)
         remaining = iter(opened)
@@ -90,13 +95,12 @@ class ImageReader:
             prompt += [token] * (placed[-1].tokens if token == self._token else 1)
         return prompt, tuple(placed)
 
-    def _open(self, source: Any, name: str, salt: str) -> Seen:
+    def _open(self, source: Any, name: str, processing: ImageProcessing, salt: str) -> Seen:
         # Under a salt, so that no tenant learns by the time it takes what another has sent.
-        key = (salt, hashlib.sha256(source).digest()) if isinstance(source, bytes) else None
+        key = (salt, processing.sizing, hashlib.sha256(source).digest()) if isinstance(source, bytes) else None
         if seen := self._recent.get(key):
             return seen
-        pictures, processing = _pictures(), self._processing
-        rows, whole = pictures.cut(pictures.decode(pictures.read_header(source, name), name), processing)
+        rows, whole = _pictures().read_tiles(source, name, processing)
         # Only SmolVLM splits an image, and this is how it labels the parts.
         spelling = "".join(
             "".join(f"{processing.after}<row_{y}_col_{x}>{processing.token}" for x, _ in enumerate(row, 1)) + "\n"

@@ -43,10 +43,11 @@ class Image(Unread):
 
     source: Any = field(repr=False)
     """A `data:` URL or bare base64, or from Python a file's bytes, its `Path` or a Pillow image. A str is no path."""
+    low_detail: bool = False
 
     @classmethod
-    def of(cls, source: Any, kind: str = "image") -> Self:
-        return cls(_note(kind), kind, source)
+    def of(cls, source: Any, kind: str = "image", low_detail: bool = False) -> Self:
+        return cls(_note(kind), kind, source, low_detail)
 
 
 @dataclass(frozen=True, slots=True)
@@ -189,7 +190,8 @@ def _read_part(part: Mapping[str, Any]) -> Content:
         case {"type": "thinking" | "reasoning" | "redacted_thinking"}:
             return read_content(part.get("thinking") or part.get("reasoning") or part.get("text"))
         case {"type": "image" | "image_url" | "input_image" | "computer_screenshot" as kind}:
-            return (Image.of(_image_source(part), kind),)
+            holder = inner if isinstance(inner := part.get("image_url"), Mapping) else part
+            return (Image.of(_image_source(part), kind, holder.get("detail") == "low"),)
         case {"type": "tool_reference", "tool_name": str(name)}:
             return Markup("[The tool "), Text(name), Markup(" can be called.]")
         case {"type": "document", "source": {"type": "text", "data": body} | {"type": "content", "content": body}} | {

@@ -2,13 +2,14 @@
 
 import io
 import math
+import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from typing import assert_never
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from precast.runtime.bundle.images import Bounds, Budget, ImageProcessing, Square, Tiles
 from precast.runtime.errors import RequestError
@@ -18,6 +19,12 @@ MOST_PIXELS = 80_000_000
 LONGEST_SIDE = 32_768
 _LONGEST_TILED_SIDE = 4096
 _LIMITS = f"the limit of {MOST_PIXELS:,} pixels, and {LONGEST_SIDE:,} along a side. Send a smaller copy."
+
+_LARGE_PIXELS = 2**24
+_large_turn = threading.Lock()
+"""Large images are decoded one at a time: a small file can take a gigabyte."""
+_UPRIGHT = dict(zip(range(2, 9), map(Image.Transpose, (0, 3, 1, 5, 4, 6, 2)), strict=True))
+"""By EXIF's orientation."""
 
 Picture = Image.Image
 Size = tuple[int, int]
@@ -51,12 +58,22 @@ def read_header(source: bytes | Picture, name: str) -> Picture:
     return image
 
 
-def decode(image: Picture, name: str) -> Picture:
+def read_tiles(source: bytes | Picture, name: str, processing: ImageProcessing) -> tuple[list[list[Picture]], Picture]:
+    """Return the rows of tiles that show parts of an image, if it is split, and the tile that shows all of it."""
+    image = read_header(source, name)
+    with _large_turn if image.width * image.height > _LARGE_PIXELS else nullcontext():
+        return _cut(_decode(image, name), processing)
+
+
+def _decode(image: Picture, name: str) -> Picture:
     """Return an image, or an animation's first frame, upright and in RGB. What is transparent lies on white."""
     with _reading(name):
         image.load()
-        if image.getexif():
-            image = ImageOps.exif_transpose(image)
+        # Not by `exif_transpose`, which writes all the tags anew, and so fails on a sound photo with one odd tag.
+        turn = None
+        with suppress(Exception):
+            turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        image = image if turn is None else image.transpose(turn)
         if image.mode.startswith("I;16"):
             # Pillow would clip these at 255, where it takes the high byte of colours.
             levels, clear = np.asarray(image), image.info.get("transparency", -1)
@@ -66,9 +83,7 @@ def decode(image: Picture, name: str) -> Picture:
         return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def cut(image: Picture, processing: ImageProcessing) -> tuple[list[list[Picture]], Picture]:
-    """Return the rows of tiles that show parts of an image, if it is split, and the tile that shows all of it."""
-
+def _cut(image: Picture, processing: ImageProcessing) -> tuple[list[list[Picture]], Picture]:
     def resized(size: Size) -> Picture:
         return image.resize(size, Image.Resampling(processing.resample))
 

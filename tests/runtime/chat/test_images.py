@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import io
 import struct
 import zlib
 
@@ -9,10 +10,11 @@ import msgspec
 import numpy as np
 import pytest
 from PIL import Image as Pillow
+from PIL import ImageOps
 
 from precast.compiler.checkpoints import open_checkpoint
 from precast.compiler.networks import DecoderNetwork
-from precast.runtime.bundle.images import ImageProcessing, Square
+from precast.runtime.bundle.images import Bounds, ImageProcessing, Square
 from precast.runtime.chat.images import MOST_IMAGES, ImageReader
 from precast.runtime.chat.messages import Image, Message, Tool, read_message
 from precast.runtime.chat.prompts import Chat, Prompter
@@ -69,11 +71,36 @@ def test_a_line_of_any_length_is_an_image(parts, name):
         assert all(tile.tokens for tile in tiles_of(*parts(name), picture(1, *size)))
 
 
+@pytest.mark.parametrize("name", ["smolvlm", "qwen3-vl", "gemma4"])
+def test_a_limit_on_tokens_scales_an_image_down(parts, name):
+    processing, tokenizer = parts(name)
+    for size in ((300, 300), (500, 200), (3, 4)):
+        assert 0 < sum(tile.tokens for tile in tiles_of(processing.within(12), tokenizer, picture(1, *size))) <= 12
+    assert processing.within(1000) == processing
+
+
+def test_low_detail_is_at_most_256_tokens(parts):
+    processing, tokenizer = parts("qwen3-vl")
+    reader = ImageReader(msgspec.structs.replace(processing, sizing=Bounds(64, 10**6)), tokenizer, 10**6)
+    url = base64.b64encode(file_of(picture(1, 240, 240))).decode()
+    content = [{"type": "image_url", "image_url": {"url": url, "detail": each}} for each in ("low", "high")]
+    content.append({"type": "input_image", "image_url": url, "detail": "low"})
+    (message,) = reader.open([read_message({"role": "user", "content": content})])
+    assert [image.tiles[0].tokens for image in message.content] == [256, 900, 256]
+
+
 @pytest.mark.parametrize(("format", "error"), [("JPEG", 3), ("PNG", 0), ("WEBP", 0)])
 def test_a_photo_is_turned_upright(pixels, format, error):
     (exif := Pillow.Exif())[0x0112] = 6
     sideways = file_of(PHOTO.rotate(90), format, exif=exif, quality=100, subsampling=0, lossless=True)
     assert np.abs(pixels(sideways) - np.array(PHOTO, int)).mean() <= error
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_is_read_as_pillow_reads_it(pixels, orientation):
+    (exif := Pillow.Exif())[0x0112] = orientation
+    data = file_of(PHOTO, exif=exif)
+    assert (pixels(data) == ImageOps.exif_transpose(Pillow.open(io.BytesIO(data)))).all()
 
 
 def test_cmyk_sixteen_bits_transparency_and_animations_look_as_they_do_in_a_viewer(pixels):
