@@ -1,14 +1,15 @@
 """The vision towers, by the `model_type` in a config's field `IMAGES`. A config without that field reads only text."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from precast.models.config import IMAGES, ConfigError, ConfigFields
+from precast.models.layers.basic import DecoderConfig
 from precast.models.layers.decoder import Decoder
 from precast.models.towers import gemma4, qwen, siglip
 from precast.models.towers.tower import Tower
 
-TOWERS = {**siglip.TOWERS, **qwen.TOWERS, **gemma4.TOWERS}
+TOWERS: dict[str, Callable[[ConfigFields, DecoderConfig], Tower]] = {**siglip.TOWERS, **qwen.TOWERS, **gemma4.TOWERS}
 
 
 def define_tower(config: Mapping[str, Any], decoder: Decoder) -> Tower | None:

@@ -153,7 +153,7 @@ def _pictures() -> ModuleType:
 
 def _name(image: Image, number: int, count: int) -> str:
     if isinstance(image.source, os.PathLike):
-        return os.fspath(image.source)
+        return os.fsdecode(image.source)
     return f"Image {number} of {count}" if count > 1 else "The image"
 
 
