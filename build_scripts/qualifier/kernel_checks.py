@@ -1,8 +1,8 @@
 """The repository's own tests of GPU kernels, on a machine with no compiler.
 
-A kernel is known by its generator and that one's arguments. Where the archive is built, `gather` runs each test up to
-its first launch, and keeps the kernels that it has loaded. On the GPU's machine a generator only names its kernel,
-which is found in the library of them all, and the test compares the results with NumPy as it always does.
+A kernel is known by its generator and that one's arguments. Where the archive is built, `gather` runs the tests with
+launches that do nothing, and keeps the kernels that they load. On the GPU's machine a generator only names its kernel,
+which is found in the library of them all, and each test compares the results with NumPy as it always does.
 """
 
 import functools
@@ -17,11 +17,13 @@ import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
 LIBRARY, LISTING = Path("kernels.so"), Path("kernels.json")
+PACKAGES = GPU, CPU = "precast.compiler.kernels.gpu", "precast.compiler.kernels.cpu"
 OUTCOMES = Path("outcomes.jsonl")
 ABSENT = ("tvm", "huggingface_hub", "onnx", "platformdirs", "requests", "rich", "sentencepiece", "tqdm", "yaml")
 """The compiler's modules import these, and the tests' references use none."""
@@ -54,7 +56,7 @@ def name_kernels(package, make):
 
         @functools.wraps(function)
         def named(*arguments, _function=function, **options):
-            digest = hashlib.sha256(repr((arguments, options)).encode()).hexdigest()[:10]
+            digest = hashlib.sha256(repr((package, arguments, options)).encode()).hexdigest()[:10]
             return make(f"{_function.__name__}_{digest}", lambda: _function(*arguments, **options))
 
         setattr(module, name, named)
@@ -63,35 +65,41 @@ def name_kernels(package, make):
 def gather(output, tests):
     import tvm
 
-    from precast.compiler.kernels.gpu.backend import GPU_BACKEND
-    from support import gpu
+    from precast.compiler.codegen import jit
+    from precast.compiler.targets import resolve_target
 
-    every = {name for _, name, _ in generators(GPU_BACKEND.package) if not name.startswith("_")}
-    names, kernels, reached = {}, {}, []
+    target, load_on_cpu = resolve_target("cuda:sm_80"), jit.load_kernels
+    host = target.llvm(target.variants[0])
+    every = {name for _, name, _ in generators(GPU) if not name.startswith("_")}
+    names, on_gpu, on_cpu, selected = {}, {}, {}, []
 
     def generated(name, generate):
         names[kernel := generate()] = name
         return kernel
 
-    def stop(*_):
-        pytest.skip("gathered")
-
     def load(_gpu, given):
-        kernels.update({names[kernel]: kernel for kernel in given.values()})
-        return stop
+        on_gpu.update({names[kernel]: kernel for kernel in given.values()})
+        return lambda _, *arguments: list(arguments)
+
+    def load_kernels(given, *arguments, **options):
+        on_cpu.update({names[kernel]: kernel.with_attr("target", host.with_host(host)) for kernel in given.values()})
+        return load_on_cpu(given, *arguments, **options)
 
     class Listing:
-        def pytest_runtest_logreport(self, report):
-            if report.skipped and "gathered" in report.longreprtext:
-                reached.append(report.nodeid)
+        def pytest_collection_finish(self, session):
+            selected.extend(item.nodeid for item in session.items)
 
-    name_kernels(GPU_BACKEND.package, generated)
+    for package in PACKAGES:
+        name_kernels(package, generated)
+    jit.load_kernels = load_kernels
+    from support import gpu
+
     gpu.Gpu.at, gpu.Gpu.load = lambda _: gpu.Gpu("cuda", "cuda", False), load
-    if pytest.main([*_FLAGS, *_CONFIGURATION, "-q", *tests], [Listing()]):
+    if pytest.main([*_FLAGS, *_CONFIGURATION, "-q", "--tb=no", *tests], [Listing()]) > pytest.ExitCode.TESTS_FAILED:
         sys.exit("The tests of kernels do not run.")
-    module = tvm.IRModule({name: kernel.with_attr("global_symbol", name) for name, kernel in kernels.items()})
-    untested = sorted(every - {name.rpartition("_")[0] for name in kernels})
-    listing = {"tests": reached, "kernels": len(kernels), "untested": untested}
+    module = tvm.IRModule({name: kernel.with_attr("global_symbol", name) for name, kernel in (on_gpu | on_cpu).items()})
+    untested = sorted(every - {name.rpartition("_")[0] for name in on_gpu})
+    listing = {"tests": selected, "kernels": len(on_gpu), "untested": untested}
     Path(output).write_text(json.dumps({"module": tvm.ir.save_json(module), "listing": listing}))
 
 
@@ -117,8 +125,8 @@ def run_tests(tests):
     sys.meta_path.insert(0, _Absent())
     from precast.compiler.codegen import jit
 
-    jit.load_kernels = lambda *_: pytest.skip("it also compiles a kernel for the CPU")
-    for package in ("precast.compiler.kernels.gpu", "precast.compiler.kernels.cpu"):
+    jit.load_kernels = lambda names, *_, **__: SimpleNamespace(kernel=lambda name: library.kernel(names[name]))
+    for package in PACKAGES:
         name_kernels(package, lambda name, _: name)
     from support import gpu
 

@@ -66,7 +66,7 @@ def load(bundle: Bundle, settings: EngineSettings, tokenizer: Tokenizer, memory:
             each.lock_weights()
         executors.append(Executor.open(each, cache, threads, settings.device, drafts=each is not bundle))
         if gpu:
-            self_test.verify(each, executors[-1])
+            self_test.verify(each, executors[-1], capacity.step_tokens)
 
     if settings.prompt_cache is not None:
         # A manifest has the hashes of the weights and libraries. All CPUs give the same bits, but not all GPUs.

@@ -19,6 +19,7 @@ from precast.compiler.codegen.library import export
 from precast.runtime.device.gpu import cuda
 from precast.runtime.device.gpu.device import Device
 from precast.runtime.device.library import NativeLibrary
+from precast.runtime.engine import self_test
 from precast.runtime.errors import CompileError
 from support import emulator
 from support.commands import require, require_program
@@ -56,6 +57,8 @@ class Gpu:
         require(sys.platform == "linux", "the emulator needs Linux")
         require_program("g++", "g++ 12 or later")
         emulator.install_cuda() if kind == "cuda" else emulator.install_metal()
+        # Every load would take seconds. `test_refusals.py` covers this part of the self-test.
+        self_test.LONG_TOKENS = 2
         return cls(kind, "cuda:sm_90" if kind == "cuda" else "metal", True)
 
     @contextlib.contextmanager

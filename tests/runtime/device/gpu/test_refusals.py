@@ -13,6 +13,7 @@ from precast.compiler.targets import resolve_target
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.device.gpu import cuda
 from precast.runtime.device.gpu.device import Device
+from precast.runtime.engine import self_test
 from precast.runtime.engine.engine import Engine, EngineSettings
 from precast.runtime.errors import BundleError, GenerationError, SettingsError
 from support import emulator
@@ -135,6 +136,14 @@ def test_a_gpu_whose_answer_is_far_from_the_compiling_machines_is_refused(bundle
     edit_manifest(copy, lambda manifest: manifest["probe"]["logprobs"].reverse())
     with pytest.raises(BundleError, match="on average from those of the CPU that compiled it"):
         describe(copy)
+
+
+def test_a_gpu_that_replays_graphs_wrongly_is_refused(bundle, monkeypatch):
+    monkeypatch.setattr(self_test, "LONG_TOKENS", 30)
+    describe(bundle, kv_cache_tokens=64)
+    monkeypatch.setattr(cuda.Graph, "launch", lambda _: None)
+    with pytest.raises(BundleError, match=r"gives token \d+ of a text the logprob .* when it is read in chunks"):
+        describe(bundle, kv_cache_tokens=64)
 
 
 FATAL_ERROR = """
