@@ -18,7 +18,7 @@ from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.bundle.manifest import Manifest
 from precast.runtime.device.program import open_gpu
 from precast.runtime.errors import SettingsError
-from precast.runtime.host.resources import usable_cores
+from precast.runtime.host.resources import default_threads
 from precast.runtime.settings import EngineSettings
 
 _say = functools.partial(click.echo, err=True)
@@ -41,7 +41,7 @@ _say = functools.partial(click.echo, err=True)
 @click.option("--against-model", metavar="NAME", help="Its name for the model.  [default: the first that it lists]")
 @click.option("--against-key", metavar="KEY", envvar="PRECAST_AGAINST_KEY", show_envvar=True, help="Its API key.")
 @click.option("--profile", "by_kernel", is_flag=True, help="Instead, split steps by kernel and by Python overhead.")
-@click.option("--threads", type=int, metavar="N", help="Threads for the kernels.  [default: every usable core]")
+@click.option("--threads", type=int, metavar="N", help="Threads for the kernels.  [default: each fast core]")
 @click.option("--max-batch-tokens", type=int, metavar="N", help="Most tokens of one step.  [default: as for serve]")
 @click.option("--device", type=int, metavar="N", help="Which GPU runs a CUDA or Metal bundle.  [default: 0]")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON, with every round's.")
@@ -64,7 +64,7 @@ def command(
     if by_kernel and against:
         raise click.UsageError("--profile looks inside precast alone. Leave out --against, or run the two in turn.")
     settings = EngineSettings(
-        threads=usable_cores() if threads is None else threads,
+        threads=default_threads() if threads is None else threads,
         max_batch_tokens=max_batch_tokens,
         speculation=False,
         device=device,

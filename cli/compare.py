@@ -14,7 +14,7 @@ from precast.cli.options import resolve_model
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.bundle.manifest import Quantization
 from precast.runtime.errors import RequestError
-from precast.runtime.host.resources import usable_cores
+from precast.runtime.host.resources import default_threads
 from precast.runtime.settings import MAX_THREADS
 
 
@@ -28,7 +28,7 @@ from precast.runtime.settings import MAX_THREADS
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="The text to predict.  [default: built-in English prose, which calibration does not use]",
 )
-@click.option("--threads", type=click.IntRange(1, MAX_THREADS), metavar="N", help="[default: every usable core]")
+@click.option("--threads", type=click.IntRange(1, MAX_THREADS), metavar="N", help="[default: each fast core]")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 def command(
     a: str,
@@ -53,7 +53,7 @@ def command(
             first,
             second,
             contents.replace("\r\n", "\n"),
-            threads or usable_cores(),
+            threads or default_threads(),
             lambda done, total: bar.update(100 * done // total - bar.pos),
         )
     if as_json:

@@ -12,7 +12,7 @@ from precast.cli.options import Command, resolve_model
 from precast.runtime.settings import PROMPT_CACHE_GB, EngineSettings
 
 _OPTIONS = (
-    click.option("--threads", type=int, metavar="N", help="Threads for the kernels.  [default: every usable core]"),
+    click.option("--threads", type=int, metavar="N", help="Threads for the kernels.  [default: each fast core]"),
     click.option(
         "--max-context",
         type=int,

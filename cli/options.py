@@ -48,7 +48,11 @@ _COMPILE_OPTIONS = (
         type=click.Choice(get_args(Quantization)),
         help="Format of the weights.  [default: q8, or none for ONNX and quantized GGUF]",
     ),
-    click.option("--kv-dtype", type=click.Choice(get_args(KVType)), help="Format of the KV cache.  [default: f16]"),
+    click.option(
+        "--kv-dtype",
+        type=click.Choice(get_args(KVType)),
+        help="Format of the KV cache.  [default: q16 for quantized weights on a CPU, otherwise f16]",
+    ),
     click.option("--revision", metavar="REVISION", help="Branch, tag or commit of a Hugging Face model."),
     click.option(
         "--calibration",
@@ -142,7 +146,10 @@ def resolve_model(
         held = bundle.manifest.main.kv_dtype
         if kv_dtype is not None and held is None:
             raise CompileError(f"{model} has no KV cache. Leave out --kv-dtype.")
-        if kv_dtype not in (None, held):
+        if (kv_dtype, held) == ("f16", "q16"):
+            # A command that names f16 as the default must go on working.
+            click.echo(f"Warning: {model} has a q16 cache. For f16, rebuild it with precast compile.", err=True)
+        elif kv_dtype not in (None, held):
             raise CompileError(
                 f"{model} is a bundle with a {held} cache. Leave out --kv-dtype, or rebuild it: "
                 f"precast compile {shlex.quote(model)} --kv-dtype {kv_dtype}"

@@ -73,7 +73,7 @@ def compile(
 ) -> Path:
     """Compile a Hugging Face id, a folder, a GGUF or ONNX file or a bundle, and return the path of the new bundle.
 
-    `quant` defaults to `q8` (`none` for an encoder), `kv_dtype` to `f16` and `target` to `native`, or each to what a
+    `quant` defaults to `q8` (`none` for an encoder), `kv_dtype` to 16 bits and `target` to `native`, or each to what a
     bundle already has. A decoder's `q4` weights are calibrated on built-in text, unless `calibration` is a text file
     or "none". An `output` that ends in `.precast` is packed. A failure raises `PrecastError` and leaves `output` as
     it was.
@@ -131,8 +131,7 @@ class Build:
             raise CompileError(f"{source.name} is an encoder. Leave out --adapter, which is for models that generate.")
         self._aim_at(target)
         try:
-            if kv_dtype:
-                source.network = source.network.with_cache(kv_dtype)
+            source.choose_cache(kv_dtype, self._target.device)
             components = source.network.describe(self._target.device)
         except (ConfigError, CompileError) as error:
             raise CompileError(f"Cannot compile {source.name}. {error}") from None

@@ -23,7 +23,7 @@ from msgspec.structs import replace
 from precast.compiler.checkpoints import encoder_root, is_gguf, is_hub_id, is_onnx_file
 from precast.compiler.checkpoints.gguf.names import model_name, part_names, projector_beside
 from precast.compiler.checkpoints.snapshots import downloaded_commit
-from precast.compiler.options import DEFAULT_KV_DTYPE, DEFAULT_QUANT, choose_calibration
+from precast.compiler.options import DEFAULT_QUANT, choose_calibration
 from precast.compiler.progress import SILENT, Progress
 from precast.runtime.bundle import storage
 from precast.runtime.bundle.bundle import Bundle
@@ -183,7 +183,8 @@ class Recipe:
             location,
             self.revision,
             weights,
-            self.kv_dtype or DEFAULT_KV_DTYPE,
+            # Stored entries have "f16" for the default, which is not always that.
+            {None: "f16", "f16": "only f16"}.get(self.kv_dtype, self.kv_dtype),
             self._text,
             self.target,
         ]

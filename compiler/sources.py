@@ -18,13 +18,13 @@ from precast.compiler.checkpoints.quantized.schemes import Scheme
 from precast.compiler.checkpoints.towers import SavedTower
 from precast.compiler.checkpoints.transformers import TransformersCheckpoint
 from precast.compiler.networks import DecoderNetwork, EncoderNetwork, Network, OnnxNetwork, network_of
-from precast.compiler.options import DEFAULT_QUANT, Calibration, choose_calibration
+from precast.compiler.options import DEFAULT_KV_DTYPE, DEFAULT_QUANT, Calibration, choose_calibration
 from precast.compiler.progress import Progress
 from precast.models.config import IMAGES, LONG_CONTEXT, ConfigError
 from precast.models.recipe import RECIPE
 from precast.runtime.bundle import storage
 from precast.runtime.bundle.files import Contents
-from precast.runtime.bundle.manifest import TOKENIZER, Quantization, Tensor, Text
+from precast.runtime.bundle.manifest import TOKENIZER, KVType, Quantization, Tensor, Text
 from precast.runtime.errors import BundleError, CompileError
 
 if TYPE_CHECKING:
@@ -56,6 +56,22 @@ class Source(ABC):
             self.network = self.network.with_split(gpu_layers, cpu_experts)
         except (ConfigError, CompileError) as error:
             raise CompileError(f"Cannot compile {self.name}. {error}") from None
+
+    def choose_cache(self, kv_dtype: KVType | None, device: str) -> None:
+        if kv_dtype == "q16" and device != "cpu":
+            raise CompileError("Only a CPU has kernels for a q16 cache. Leave out --kv-dtype, or choose f16.")
+        if not kv_dtype and isinstance(self.network, DecoderNetwork):
+            kv_dtype = self._usual_cache(self.network, device)
+        if kv_dtype:
+            self.network = self.network.with_cache(kv_dtype)
+
+    def _usual_cache(self, network: DecoderNetwork, device: str) -> KVType:
+        """q16 is faster, and its error is lost in that of quantized weights. Latent attention gains nothing by it."""
+        if device != "cpu" or self.quantization == "none":
+            return DEFAULT_KV_DTYPE
+        return (
+            DEFAULT_KV_DTYPE if any(getattr(each.contents, "latent", 0) for each in network.define().groups) else "q16"
+        )
 
     @abstractmethod
     def plan(self) -> tuple[Tensor, ...]:
@@ -282,6 +298,9 @@ class BundleSource(Source):
         if text_only and isinstance(self.network, DecoderNetwork):
             self.config = {name: value for name, value in self.config.items() if name != IMAGES}
             self.network = replace(self.network, config=self.config)
+
+    def _usual_cache(self, network: DecoderNetwork, device: str) -> KVType:
+        return DEFAULT_KV_DTYPE if network.kv_dtype == "q16" and device != "cpu" else network.kv_dtype
 
     def plan(self) -> tuple[Tensor, ...]:
         return self._tensors

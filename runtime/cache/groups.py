@@ -111,6 +111,8 @@ class Cache:
     def advance(self, chunk: Chunk, computed: int) -> None:
         """Take note that a chunk has run, and that the positions below `computed` are final."""
         sequence = chunk.sequence
+        if chunk.draft and computed < chunk.end and not all(manager.can_rewind for manager in self.managers):
+            return
         before, sequence.computed = sequence.computed, computed
         if sequence.features:
             ahead = {tile.start for tile in sequence.request.tiles_within(computed, len(sequence.tokens))}

@@ -51,7 +51,7 @@ class Manager(ABC):
     paged: ClassVar[bool] = True
     """Whether its pages hold tokens, rather than a whole sequence each."""
     can_rewind: ClassVar[bool] = True
-    """Whether a rejected draft token can be taken back."""
+    """Whether a rejected draft token can be taken back. If not, its whole chunk is."""
     takes_leftovers: ClassVar[bool] = False
     """Whether it gets more pages from the memory that is left in the end."""
 

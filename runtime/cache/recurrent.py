@@ -3,6 +3,9 @@
 A state sums up all the tokens before it, so it serves only a sequence that goes on from that very position. A
 checkpoint costs no copy. A chunk ends at a page boundary, its slot is kept under that page's hash, and the next chunk
 reads it and writes another. Checkpoints give way to sequences, so no sequence ever waits for a slot once it runs.
+
+A state cannot take a token back. So a chunk with draft tokens writes to a spare slot, which counts only if all of them
+are accepted. Otherwise the next chunk starts from the old state again, and those that were right cost it little.
 """
 
 import bisect
@@ -175,6 +178,18 @@ class RecurrentManager(Manager):
         trail.drop_cuts(sequence.computed)
         self._keep(sequence, LIKELY)
 
+    def extend(self, sequence: Sequence, end: int) -> int:
+        known, trail = len(sequence.tokens), self.trails[sequence]
+        if end <= known:
+            return end
+        # Draft tokens stop at a page boundary, where a checkpoint may be due.
+        end = min(end, self._round_down(known - 1) + self.page_tokens)
+        if end > known and trail.state_in == trail.state_out:
+            if self.pool.available == self.pool.idle:
+                return known
+            trail.state_out = self.pool.allocate()
+        return end
+
     def barrier(self, sequence: Sequence) -> int:
         cuts = self.trails[sequence].cuts
         return cuts[0] if cuts else len(sequence.tokens)
@@ -199,8 +214,9 @@ class RecurrentManager(Manager):
         written, only_read = set(writes), [trail.state_in for trail in trails if trail.state_in != trail.state_out]
         if len(written) < len(writes) or written.intersection(only_read):
             raise IndexError("A sequence would overwrite the recurrent state of another.")
-        if any(chunk.draft or (chunk.start == 0) != (read == 0) for chunk, read in zip(chunks, reads, strict=True)):
-            raise IndexError("A recurrent state must start from zeros at position 0 only, and takes no draft tokens.")
+        for chunk, read, write in zip(chunks, reads, writes, strict=True):
+            if (chunk.start == 0) != (read == 0) or (chunk.draft and read == write):
+                raise IndexError("A recurrent state must start from zeros at position 0 only, and outlast any draft.")
         return np.frombuffer(reads, INT32), np.frombuffer(writes, INT32)
 
     def repeatable(self, sequence: Sequence) -> bool:
@@ -210,7 +226,7 @@ class RecurrentManager(Manager):
     def advance(self, chunk: Chunk, before: int) -> None:
         sequence = chunk.sequence
         # A sequence that failed to pick a token is ending, with a state one position past what counts as computed.
-        if sequence.computed != chunk.stop:
+        if sequence.computed != chunk.end:
             return
         trail = self.trails[sequence]
         if trail.state_in not in (0, trail.state_out):

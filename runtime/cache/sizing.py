@@ -9,7 +9,7 @@ from precast.runtime.cache.groups import managers_for
 from precast.runtime.cache.manager import Manager
 from precast.runtime.cache.memories import demands, other_splits
 from precast.runtime.errors import SettingsError
-from precast.runtime.host.resources import available_memory, format_bytes, usable_cores
+from precast.runtime.host.resources import available_memory, default_threads, format_bytes
 from precast.runtime.settings import EngineSettings
 
 DEFAULT_CACHE_TOKENS = 32_768
@@ -191,5 +191,5 @@ def _step_tokens(manifests: list[Manifest], settings: EngineSettings) -> int:
             "a step. Lower it or leave it out."
         )
     # A larger step costs memory for its activations, and pays only where it gives more threads a share of attention.
-    ample = max(128, 32 * (settings.threads or usable_cores())) if manifests[0].target.device == "cpu" else most
+    ample = max(128, 32 * (settings.threads or default_threads())) if manifests[0].target.device == "cpu" else most
     return settings.max_batch_tokens or min(ample, most)

@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 
-from precast.runtime.host.resources import usable_cores
+from precast.runtime.host.resources import default_threads
 
 LINGER_SECONDS = 0.05
 """How long a library counts as busy after a call, which bridges the gap between two steps."""
@@ -22,7 +22,7 @@ class Share:
 
     def __init__(self, threads: int) -> None:
         global _shares
-        self._threads, self._cores = threads, usable_cores()
+        self._threads, self._cores = threads, default_threads()
         self._caller, self._busy_until = 0, 0.0
         with _lock:
             _shares = (*(each for each in _shares if each()), weakref.ref(self))

@@ -19,7 +19,7 @@ from precast.runtime.device.arrays import Floats
 from precast.runtime.device.program import open_gpu
 from precast.runtime.engine.encoder_inputs import Input, InputReader
 from precast.runtime.errors import BundleError, CompileError, GenerationError, SettingsError
-from precast.runtime.host.resources import format_bytes, return_freed_memory, usable_cores
+from precast.runtime.host.resources import default_threads, format_bytes, return_freed_memory
 from precast.runtime.request import EngineStats, check_range
 from precast.runtime.settings import EngineSettings
 
@@ -59,7 +59,7 @@ class Embedder:
             )
         self.bundle, self.tokenizer = bundle, Tokenizer(bundle.tokenizer_json)
         self.reader = InputReader(bundle, self.tokenizer, self.context)
-        self._pinned, self._threads = settings.mlock, settings.threads or usable_cores()
+        self._pinned, self._threads = settings.mlock, settings.threads or default_threads()
         if settings.mlock:
             bundle.lock_weights()
         self.gpu = gpu = open_gpu(bundle, settings.device)

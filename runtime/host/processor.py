@@ -28,13 +28,16 @@ def features() -> frozenset[str]:
     return frozenset(names)
 
 
+def sysctl(name: str) -> int:
+    """Read a number that macOS keeps, or 0 if it has none of that name."""
+    value, size = ctypes.c_int(0), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
+    ctypes.CDLL(None).sysctlbyname(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return value.value
+
+
 def _has_i8mm() -> bool:
-    libc = ctypes.CDLL(None)
     if system() == "darwin":
-        value, size = ctypes.c_int(0), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
-        libc.sysctlbyname(
-            b"hw.optional.arm.FEAT_I8MM", ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0)
-        )
-        return bool(value.value)
+        return bool(sysctl("hw.optional.arm.FEAT_I8MM"))
+    libc = ctypes.CDLL(None)
     libc.getauxval.restype = ctypes.c_ulong
     return bool(libc.getauxval(ctypes.c_ulong(AT_HWCAP2)) & HWCAP2_I8MM)

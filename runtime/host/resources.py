@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+from precast.runtime.host.processor import sysctl
+
 _ROOT = Path("/")
 
 
@@ -46,6 +48,35 @@ def usable_cores(root: Path = _ROOT) -> int:
             # Rounded down: one throttled thread holds up all the others at every barrier.
             cores = min(cores, max(1, allowance[0] // allowance[1]))
     return cores
+
+
+def default_threads(root: Path = _ROOT) -> int:
+    """Count the usable cores that help a kernel: one thread of each, and no efficiency core.
+
+    A launch lasts as long as its slowest task. Yet fewer than four threads cannot keep memory busy, so any count then.
+    """
+    if not hasattr(os, "sched_getaffinity"):
+        fast = sysctl("hw.perflevel0.physicalcpu") or usable_cores(root)
+    else:
+        folders = {cpu: root / f"sys/devices/system/cpu/cpu{cpu}" for cpu in os.sched_getaffinity(0)}
+        # Intel lists its efficiency cores, and ARM gives each core a capacity.
+        slow = _cpu_list(root / "sys/devices/cpu_atom/cpus")
+        capacities = {cpu: sum(_numbers(folder / "cpu_capacity")) for cpu, folder in folders.items() if cpu not in slow}
+        fast = len(
+            {
+                min(_cpu_list(folders[cpu] / "topology/thread_siblings_list"), default=cpu)
+                for cpu, capacity in capacities.items()
+                if 2 * capacity >= max(capacities.values())
+            }
+            or folders
+        )
+    return min(usable_cores(root), max(fast, 4))
+
+
+def _cpu_list(path: Path) -> set[int]:
+    """Read ranges such as 0-3,8."""
+    ranges = re.findall(r"(\d+)(?:-(\d+))?", _read(path))
+    return {cpu for first, last in ranges for cpu in range(int(first), int(last or first) + 1)}
 
 
 def available_memory(root: Path = _ROOT) -> int:

@@ -51,7 +51,7 @@ def precast(*arguments):
 def test_second_look_up_reuses_the_bundle_however_the_path_is_spelled(builds, source, monkeypatch):
     assert builds(source)
     monkeypatch.chdir(source)
-    assert not builds(".", quant="q8", kv_dtype="f16", calibration="none")
+    assert not builds(".", quant="q8", calibration="none")
 
 
 def test_each_option_has_a_bundle_of_its_own(builds, source, tmp_path):

@@ -48,8 +48,8 @@ from support.families import CASES
 from support.matrix import SEEING
 
 CONTEXT = 96
-SLOTS = {"lookup": 4, "model": 2, None: 12}
-"""A hybrid has no drafter, so the same draw chooses how many states it has room for."""
+SLOTS = {"lookup": 4, "model": 12, None: 2}
+"""The draw of a drafter also chooses how many states a hybrid has room for."""
 # Prompts are cut from a few texts that begin alike and repeat themselves, for the prefix cache and prompt lookup.
 TEXTS = (tokens_from(1, 70), tokens_from(1, 32) + tokens_from(2, 38), tokens_from(3, 7) * 10)
 SAMPLINGS = (
@@ -283,16 +283,17 @@ def test_scheduling_changes_no_bit_of_a_fake_hybrid(windows, groups, examples):
         return fake_core(
             pages=pages,
             step_tokens=step_tokens,
+            drafter=drafter,
             windows=windows,
             tight=any(windows),
             states=slots,
             recurrent_groups=groups,
         )
 
-    explore(make_core, examples, wanted=("lost states",))
+    explore(make_core, examples, wanted=("lost states", "accepted drafts", "rejected drafts"))
 
 
-@pytest.mark.parametrize(("quant", "kv_dtype"), [("q8", "f16"), ("q4", "q8"), ("none", "f32"), ("q8", "bf16")])
+@pytest.mark.parametrize(("quant", "kv_dtype"), [("q8", "q16"), ("q4", "q8"), ("none", "f32"), ("q8", "bf16")])
 def test_scheduling_changes_no_bit_of_a_compiled_model(tiny_bundle, quant, kv_dtype):
     # The same weights in another format draft right often, but not always.
     draft = functools.partial(tiny_bundle, quant="q4", kv_dtype="q8")

@@ -36,10 +36,8 @@ def test_a_second_turn_that_edits_the_end_of_the_first_resumes_from_a_checkpoint
 def test_start_up_gives_the_slots_and_says_what_is_off(hybrid, tiny_bundle):
     with Model(hybrid, threads=1, kv_cache_tokens=8192, cache_reuse=32, draft=tiny_bundle()) as model:
         said = "\n".join(model.describe())
-        # Prompt lookup would draft at a repeat, and the executor would refuse that.
-        assert len(model.generate([5, 6, 7] * 9, max_tokens=9, logit_bias={5: 100}, **GREEDY).tokens) == 9
     assert "144 recurrent states: at most 128 running and 16 kept as checkpoints" in said
-    assert re.search("speculation off.*recurrent layers.*--draft is not used.*cannot shift", said, re.DOTALL)
+    assert re.search("speculation by (?!prompt).*cannot shift", said, re.DOTALL)
 
 
 def test_a_hybrid_does_not_draft_and_start_up_says_so(hybrid, tiny_bundle):

@@ -139,8 +139,10 @@ class Builder(BaseBuilder[Pointer]):
         return self.let(index(tirx.call_extern("int32", "precast_count_threads")))
 
     @contextmanager
-    def parallel_rows(self, rows: Expr, rows_a_task: int = 8) -> Iterator[Expr]:
-        """Loop over rows of cheap work: a few of them stay on the calling thread."""
+    def parallel_rows(self, rows: Expr, rows_a_task: Expr = 8) -> Iterator[Expr]:
+        """Loop over rows of cheap work: up to four stay on the calling thread, and more are shared evenly."""
+        rows = index(rows)
+        rows_a_task = self.let(tirx.Select(rows <= 4, index(4), smaller(pieces(rows, self.threads()), rows_a_task)))
         with self.parallel(pieces(rows, rows_a_task)) as task:
             first = self.let(task * rows_a_task)
             with self.loop(smaller(rows - first, rows_a_task)) as row:

@@ -7,7 +7,7 @@ from precast.runtime.device import cores
 
 @pytest.fixture(autouse=True)
 def eight_idle_cores(monkeypatch):
-    monkeypatch.setattr(cores, "usable_cores", lambda: 8)
+    monkeypatch.setattr(cores, "default_threads", lambda: 8)
     monkeypatch.setattr(cores, "_shares", ())
     monkeypatch.setattr(cores, "LINGER_SECONDS", 0)
 

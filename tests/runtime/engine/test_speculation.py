@@ -48,6 +48,17 @@ def test_speculation_gives_the_same_bits_in_fewer_steps(drafter, temperature):
 
 
 @pytest.mark.parametrize("drafter", ["lookup", "model"])
+def test_a_hybrid_speculates_with_the_same_bits_and_keeps_the_checkpoint_for_the_next_turn(drafter):
+    request, core = request_for(tokens_from(0, 20), max_tokens=200), fake_core(drafter=drafter, states=8)
+    (events,) = run_together(core, [request])
+    assert bits(events) == bits(run_together(fake_core(states=8), [request])[0])
+    assert len(core.executor.program.steps) == 200 - core.accepted_tokens < 170
+    assert core.drafted_tokens > core.accepted_tokens
+    following = request_for((*request.prompt, *(event.token for event in events), 1))
+    assert run_together(core, [following])[0][0].cached_tokens == 208
+
+
+@pytest.mark.parametrize("drafter", ["lookup", "model"])
 def test_a_busy_step_carries_no_draft_tokens(drafter):
     core = fake_core(pages=200, drafter=drafter)
     run_together(core, [request_for([seed], max_tokens=60) for seed in range(16)])

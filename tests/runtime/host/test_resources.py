@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from precast.runtime.host.resources import available_memory, usable_cores
+from precast.runtime.host.resources import available_memory, default_threads, usable_cores
 
 GB = 1024**3
 VERSION_2 = {
@@ -31,6 +31,31 @@ def machine(tmp_path, monkeypatch):
         return tmp_path
 
     return write
+
+
+def each_cpu(name, values):
+    return {f"sys/devices/system/cpu/cpu{cpu}/{name}": value for cpu, value in enumerate(values)}
+
+
+@pytest.mark.parametrize(
+    ("files", "threads"),
+    [
+        ({}, 16),
+        (each_cpu("topology/thread_siblings_list", [f"{cpu % 8},{cpu % 8 + 8}" for cpu in range(16)]), 8),
+        (
+            each_cpu("topology/thread_siblings_list", [f"{cpu & ~1}-{cpu | 1}" for cpu in range(12)])
+            | {"sys/devices/cpu_atom/cpus": "12-15"},
+            6,
+        ),
+        (each_cpu("cpu_capacity", [380] * 9 + [870] * 6 + [1024]), 7),
+        ({"sys/devices/cpu_atom/cpus": "2-15"}, 4),
+        (VERSION_2 | {"sys/fs/cgroup/pods/ours/cpu.max": "300000 100000"}, 3),
+    ],
+    ids=["unknown", "SMT", "Intel's hybrid", "big.LITTLE", "few fast cores", "quota"],
+)
+def test_the_default_is_a_thread_for_each_fast_core(machine, monkeypatch, files, threads):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)))
+    assert default_threads(machine(files)) == threads
 
 
 def test_with_no_cgroups_the_whole_machine_is_usable(machine):
