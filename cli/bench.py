@@ -12,7 +12,7 @@ from precast.cli.benchmark.client import Client
 from precast.cli.benchmark.profile import profile
 from precast.cli.benchmark.report import processor_name, profile_tables, results_table
 from precast.cli.benchmark.rounds import measure
-from precast.cli.benchmark.workloads import WORKLOADS, Workload
+from precast.cli.benchmark.workloads import USUAL, WORKLOADS, Workload
 from precast.cli.options import model_options, resolve_model
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.bundle.manifest import Manifest
@@ -32,7 +32,7 @@ _say = functools.partial(click.echo, err=True)
     "names",
     type=click.Choice(list(WORKLOADS)),
     multiple=True,
-    help="May be repeated.  [default: all that fit the model's context]",
+    help="May be repeated.  [default: all but deep, where they fit the model's context]",
 )
 @click.option(
     "--rounds", type=click.IntRange(min=1), default=3, metavar="N", help="Times to repeat each.  [default: 3]"
@@ -104,7 +104,7 @@ def command(
 
 def _choose(names: tuple[str, ...], manifest: Manifest) -> list[Workload]:
     chosen, context = [], manifest.decoder.limits.context
-    for name in dict.fromkeys(names or WORKLOADS):
+    for name in dict.fromkeys(names or USUAL):
         workload = WORKLOADS[name]
         problem = f"needs a context of {workload.context} tokens, and {manifest.name} has {context}"
         if workload.context <= context:

@@ -51,7 +51,7 @@ _COMPILE_OPTIONS = (
     click.option(
         "--kv-dtype",
         type=click.Choice(get_args(KVType)),
-        help="Format of the KV cache.  [default: q16 for quantized weights on a CPU, otherwise f16]",
+        help="Format of the KV cache.  [default: q16 or f16]",
     ),
     click.option("--revision", metavar="REVISION", help="Branch, tag or commit of a Hugging Face model."),
     click.option(

@@ -72,6 +72,7 @@ _V4 = (*_V3, "AVX512F", "AVX512CD", "AVX512BW", "AVX512DQ", "AVX512VL")
 
 _X86 = (
     Variant("avx512vnni", instructions.AVX512_VNNI, (*_V4, "AVX512VNNI"), "x86-64-v4", ("+avx512vnni",)),
+    Variant("avxvnni", instructions.AVX_VNNI, (*_V3, "AVXVNNI"), "x86-64-v3", ("+avxvnni",)),
     Variant("avx2", instructions.AVX2, _V3, "x86-64-v3"),
     Variant("x86-64-v2", instructions.SSE, _V2, "x86-64-v2"),
 )

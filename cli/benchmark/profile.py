@@ -2,9 +2,11 @@
 
 import collections
 import contextlib
+import statistics
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, cast
 
 from precast.cli.benchmark.workloads import WARM_UP, Prompts, Workload
@@ -12,11 +14,16 @@ from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.cache.sequence import Sequence
 from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.device.cpu import CpuProgram
+from precast.runtime.device.library import Call
 from precast.runtime.device.program import Program
 from precast.runtime.engine.loading import load
 from precast.runtime.errors import GenerationError
 from precast.runtime.request import Request, Sampling
 from precast.runtime.settings import EngineSettings
+
+
+CORES = (16, 64)
+ALL = "Step"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -32,6 +39,25 @@ class StepProfile:
     """Outside the compiled program: scheduling, building indices and reporting tokens."""
     kernel_seconds: dict[str, float]
     """Slowest first. They come from a second run, because timing each kernel slows a step."""
+    speed_ups: dict[int, dict[str, float]]
+    """On a CPU, for each of `CORES`: what the tasks of each kernel allow, and under `ALL` those of the step."""
+
+
+@dataclass
+class _Phase:
+    steps: int = 0
+    seconds: float = 0.0
+    python_seconds: float = 0.0
+    calls: dict[str, list[Call]] = field(default_factory=dict)
+
+    def kernel_seconds(self) -> dict[str, float]:
+        return {name: sum(call.seconds for call in calls) for name, calls in self.calls.items()}
+
+    def speed_ups(self) -> dict[str, float]:
+        """Take each kernel's median call, since one interrupt makes a task seem to hold up all the others."""
+        seconds = self.kernel_seconds()
+        each = {name: statistics.median(alone / shared for alone, shared in calls) for name, calls in self.calls.items()}
+        return each | {ALL: sum(seconds.values()) / sum(seconds[name] / each[name] for name in each)}
 
 
 class _Stopwatch:
@@ -66,8 +92,7 @@ def profile(
     program = cast(CpuProgram, core.executor.program)
     stopwatch = _Stopwatch(program)
 
-    def run(workload: Workload, by_kernel: bool) -> dict[str, collections.Counter[str]]:
-        """Return totals for each phase: seconds by kernel, or else the steps and their seconds."""
+    def run(workload: Workload, timing: Callable[[], Any] = lambda: contextlib.nullcontext({})) -> dict[str, _Phase]:
         unanswered = set()
         for prompt in prompts.make(workload):
             request = Request(
@@ -80,36 +105,42 @@ def profile(
             sequence = Sequence(request, loaded.capacity.context)
             unanswered.add(sequence)
             core.add(sequence)
-        totals: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+        phases: dict[str, _Phase] = collections.defaultdict(_Phase)
         while core.busy:
-            phase = totals["prefill" if unanswered else "decode"]
-            with contextlib.ExitStack() as stack:
-                kernels = stack.enter_context(program.profile()) if by_kernel else {}
+            phase = phases["prefill" if unanswered else "decode"]
+            with timing() as calls:
                 stopwatch.seconds, started = 0.0, time.perf_counter()
                 results = core.step()
                 seconds = time.perf_counter() - started
-            phase.update(kernels if by_kernel else {"steps": 1, "all": seconds, "python": seconds - stopwatch.seconds})
+            phase.steps += 1
+            phase.seconds += seconds
+            phase.python_seconds += seconds - stopwatch.seconds
+            for name, each in calls.items():
+                phase.calls.setdefault(name, []).extend(each)
             for sequence, result in results:
                 if isinstance(result, GenerationError):
                     raise result
                 unanswered.discard(sequence)
-        return totals
+        return phases
 
-    run(WARM_UP, by_kernel=False)
+    run(WARM_UP)
     profiles = []
     for workload in workloads:
         say(f"Profiling {workload.name}")
-        plain, instrumented = run(workload, by_kernel=False), run(workload, by_kernel=True)
-        for phase, totals in plain.items():
-            kernels, steps = instrumented[phase], totals["steps"]
+        plain, timed = run(workload), run(workload, program.profile)
+        on_cpu = bundle.manifest.target.device == "cpu"
+        imagined = {cores: run(workload, partial(program.profile, cores=cores)) for cores in CORES if on_cpu}
+        for name, phase in plain.items():
+            kernels = sorted(timed[name].kernel_seconds().items(), key=lambda each: -each[1])
             profiles.append(
                 StepProfile(
                     workload=workload.name,
-                    phase=phase,
-                    steps=steps,
-                    seconds=totals["all"] / steps,
-                    python_seconds=totals["python"] / steps,
-                    kernel_seconds={name: seconds / steps for name, seconds in kernels.most_common()},
+                    phase=name,
+                    steps=phase.steps,
+                    seconds=phase.seconds / phase.steps,
+                    python_seconds=phase.python_seconds / phase.steps,
+                    kernel_seconds={kernel: seconds / phase.steps for kernel, seconds in kernels},
+                    speed_ups={cores: phases[name].speed_ups() for cores, phases in imagined.items()},
                 )
             )
     return profiles

@@ -1,6 +1,7 @@
 """Gives our server, and another if there is one, the same work over HTTP."""
 
 import dataclasses
+import math
 import mmap
 import statistics
 import time
@@ -53,6 +54,9 @@ class Results:
     bandwidth_bytes_per_second: float | None
     bandwidth_share: float | None
     """The bytes that decoding one request must read in a second, over what its threads can read."""
+    peak_products_per_second: float | None
+    peak_share: float | None
+    """The products of weights that prefill takes in a second, over those of the integer dot product alone."""
     warnings: list[str]
 
 
@@ -70,7 +74,7 @@ def measure(
     prompts = Prompts(Tokenizer(bundle.tokenizer_json), manifest.decoder.vocab_size)
     metrics = [metric for workload in workloads for metric in workload.metrics]
     values: list[dict[str, list[float]]] = [{metric.name: [] for metric in metrics} for _ in range(2)]
-    warnings, bandwidths = set(), []
+    warnings, bandwidths, peaks = set(), [], []
     gpu = open_gpu(bundle, settings.device)
     library = NativeLibrary(bundle.library_path(), settings.threads, gpu and gpu.handle)
     with serving(bundle.path, settings) as child:
@@ -93,6 +97,9 @@ def measure(
                 if workload.name == "decode":
                     time.sleep(_PAUSE_SECONDS)
                     bandwidths.append(read_bandwidth(library, gpu))
+                if workload.name == "prefill" and not gpu and manifest.quantization != "none":
+                    time.sleep(_PAUSE_SECONDS)
+                    peaks.append(integer_peak(library, settings.threads))
 
     figures = {}
     for metric in metrics:
@@ -102,6 +109,7 @@ def measure(
             metric.label, metric.unit, _samples(ours), _samples(theirs) if other else None, ratio
         )
     bandwidth = statistics.median(bandwidths) if bandwidths else None
+    peak = statistics.median(peaks) if peaks else None
     states = max(workload.requests for workload in workloads) + checkpoints_for(settings.kv_cache_tokens)
     return Results(
         figures=figures,
@@ -111,6 +119,8 @@ def measure(
         cache_bytes=_cache_bytes(manifest, settings.kv_cache_tokens, states),
         bandwidth_bytes_per_second=bandwidth,
         bandwidth_share=bandwidth and figures["decode"].ours.median * _bytes_read_per_token(manifest) / bandwidth,
+        peak_products_per_second=peak,
+        peak_share=peak and figures["prefill"].ours.median * _products_per_token(manifest) / peak,
         warnings=sorted(warnings),
     )
 
@@ -132,6 +142,22 @@ def read_bandwidth(library: NativeLibrary, gpu: Device | None, lines: int = 1 <<
             gpu.wait()
         seconds.append(time.perf_counter() - start)
     return repeats * (lines << 16) / min(seconds)
+
+
+def integer_peak(library: NativeLibrary, threads: int) -> float:
+    """Return the most products a second that a CPU's threads take, with every operand in a register."""
+    multiply, counts, seconds = library.kernel("multiply_integers"), np.ones((64 * threads, 32), np.int32), []
+    for _ in range(8):
+        start = time.perf_counter()
+        multiply(counts)
+        seconds.append(time.perf_counter() - start)
+    return int(counts[:, 0].sum(dtype=np.int64)) / min(seconds)
+
+
+def _products_per_token(manifest: Manifest) -> float:
+    """Attention's are left out, and so is the head, which prefill runs once."""
+    matrices = [each for each in manifest.tensors if each.shape[1:] and each.shape[0] != manifest.decoder.vocab_size]
+    return sum(math.prod(tensor.shape) * manifest.share_read(tensor) for tensor in matrices)
 
 
 def _samples(values: list[float]) -> Samples:

@@ -78,6 +78,7 @@ _LONG = (
     Metric("long", "4,096 in, then 32 out", "tokens/s", _all_tokens),
     Metric("long_decode", "Decode after 4,096", "tokens/s", _writing),
 )
+_DEEP = (Metric("deep", "Decode after 8,000", "tokens/s", _writing),)
 _CONCURRENT = (Metric("concurrent", "16 at once, 128 in and 64 out", "tokens/s", _answer_tokens),)
 
 WORKLOADS = {
@@ -87,8 +88,10 @@ WORKLOADS = {
         Workload("prefill", requests=1, prompt_tokens=512, answer_tokens=1, metrics=_PREFILL),
         Workload("long", requests=1, prompt_tokens=4096, answer_tokens=32, metrics=_LONG),
         Workload("concurrent", requests=16, prompt_tokens=128, answer_tokens=64, metrics=_CONCURRENT),
+        Workload("deep", requests=1, prompt_tokens=8000, answer_tokens=128, metrics=_DEEP),
     )
 }
+USUAL = ("decode", "prefill", "long", "concurrent")
 WARM_UP = Workload("warm-up", requests=2, prompt_tokens=64, answer_tokens=16, metrics=())
 
 

@@ -15,6 +15,7 @@ from precast.compiler.graph.passes.pipeline import run_passes
 from precast.compiler.graph.passes.place import has_cpu_part
 from precast.compiler.graph.passes.workspace import WORKSPACE_BYTES
 from precast.compiler.kernels.cpu.backend import cpu_backend
+from precast.compiler.kernels.cpu.bandwidth import multiply_integers
 from precast.compiler.targets import TargetSpec, Variant
 from precast.runtime.bundle.manifest import Tensor
 from precast.runtime.errors import CompileError
@@ -81,6 +82,8 @@ def build_library(
     A function that reads weights takes all of `tensors`, in order, as its last argument.
     """
     kernels = {"read_memory": target.backend(variant).generator("read_memory")()}
+    if target.device == "cpu":
+        kernels["multiply_integers"] = multiply_integers(variant.instructions)
     try:
         module = lower(module, tensors, target, variant, dump_ir)
         for name, kernel in kernels.items():

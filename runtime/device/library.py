@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tvm_ffi
@@ -19,6 +19,12 @@ from precast.runtime.errors import BundleError
 from precast.runtime.host.tvm_runtime import load_runtime
 
 _CPU, _POOLED_ALLOCATOR = 1, 2
+
+
+class Call(NamedTuple):
+    seconds: float
+    shared_seconds: float
+    """On the cores that a profile imagines."""
 
 
 def as_tensor(array: NDArray[Any]) -> Any:
@@ -85,10 +91,13 @@ class NativeLibrary:
         return self._on_own_threads(self._module.get_function(name, query_imports=True))
 
     @contextmanager
-    def profile(self, wait: Callable[[], None] = lambda: None) -> Iterator[dict[str, float]]:
-        """Add up the seconds that each kernel takes. Measuring adds a few microseconds to every call."""
-        seconds: dict[str, float] = defaultdict(float)
-        started = 0.0
+    def profile(self, wait: Callable[[], None] = lambda: None, cores: int = 0) -> Iterator[dict[str, list[Call]]]:
+        """Time each call of each kernel, which adds a few microseconds to it.
+
+        With `cores`, work is cut as for so many, and the times are those that its tasks would take on one and on all.
+        """
+        calls: dict[str, list[Call]] = defaultdict(list)
+        started, imagine, machine = 0.0, self._pool.symbols.precast_imagine_threads, (ctypes.c_int64 * 4)()
 
         def instrument(_function: Any, name: str, before: bool, *_rest: Any) -> int:
             nonlocal started
@@ -96,15 +105,20 @@ class NativeLibrary:
                 return 0
             wait()
             if before:
+                machine[:] = cores, 0, 0, 0
+                imagine(machine if cores else None)
                 started = time.perf_counter()
             else:
-                seconds[name.removesuffix("_kernel")] += time.perf_counter() - started
+                serial = time.perf_counter() - started - machine[1] / 1e9
+                imagine(None)
+                calls[name.removesuffix("_kernel")].append(Call(serial + machine[2] / 1e9, serial + machine[3] / 1e9))
             return 0
 
         self.machine["set_instrument"](instrument)
         try:
-            yield seconds
+            yield calls
         finally:
+            imagine(None)
             self.machine["set_instrument"](None)
 
     def _on_own_threads(self, function: Any) -> Callable[..., Any]:

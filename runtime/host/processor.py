@@ -7,6 +7,8 @@ from functools import cache
 
 AT_HWCAP2 = 26
 HWCAP2_I8MM = 1 << 13
+CPUID_INDEX_7_ECX_1 = 6
+EAX_AVX_VNNI = 1 << 4
 
 
 def system() -> str:
@@ -20,11 +22,13 @@ def architecture() -> str:
 
 @cache
 def features() -> frozenset[str]:
-    """The instruction sets that NumPy detects, by its names, and `I8MM`, which it does not look for."""
+    """The instruction sets that NumPy detects, by its names, and `I8MM` and `AVXVNNI`, which it does not look for."""
     detected = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
     names = {name for name, present in detected.items() if present}
     if architecture() == "aarch64" and _has_i8mm():
         names.add("I8MM")
+    if (system(), architecture()) == ("linux", "x86_64") and _has_avx_vnni():
+        names.add("AVXVNNI")
     return frozenset(names)
 
 
@@ -33,6 +37,14 @@ def sysctl(name: str) -> int:
     value, size = ctypes.c_int(0), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
     ctypes.CDLL(None).sysctlbyname(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
     return value.value
+
+
+def _has_avx_vnni() -> bool:
+    """From release 2.33, glibc gives each leaf of `cpuid`: the four registers, and then their usable bits."""
+    if not (read_leaf := getattr(ctypes.CDLL(None), "__x86_get_cpu_feature_leaf", None)):
+        return False
+    read_leaf.restype = ctypes.POINTER(ctypes.c_uint32)
+    return bool(read_leaf(CPUID_INDEX_7_ECX_1)[4] & EAX_AVX_VNNI)
 
 
 def _has_i8mm() -> bool:

@@ -73,6 +73,7 @@ def test_another_server_gets_the_same_fresh_work(tiny_bundle):
     assert all(len(figure[side]["rounds"]) == 2 for figure in report["figures"].values() for side in ("ours", "theirs"))
     assert report["peak_memory_bytes"] > report["weight_bytes"]
     assert 0 < report["bandwidth_share"] < 1
+    assert 0 < report["peak_share"] < 1
     assert len(report["warnings"]) == 3
     assert all(url in warning for warning in report["warnings"])
     work = [(len(request["prompt"]), request["max_tokens"]) for request in requests[2:]]
@@ -93,6 +94,8 @@ def test_a_profile_splits_each_phase(tiny_bundle):
     assert [(each["phase"], each["steps"]) for each in (prefill, decode)] == [("prefill", 1), ("decode", 127)]
     assert 0 < decode["python_seconds"] < decode["seconds"]
     assert any("attention" in name for name in decode["kernel_seconds"])
+    assert decode["speed_ups"]["64"]["rms_norm_quantize"] == pytest.approx(1, abs=0.001)
+    assert all(1 <= each <= 16 for each in prefill["speed_ups"]["16"].values())
     assert "Python" in bench(tiny_bundle(), "--profile", "-w", "prefill").stdout
 
 

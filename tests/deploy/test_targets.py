@@ -78,7 +78,7 @@ def test_old_x86_processor_picks_the_baseline_and_gives_the_same_bits(cross_bund
 
 def test_each_variant_that_runs_here_gives_the_same_bits(cross_bundle, expected, monkeypatch):
     bundles = [cross_bundle("x86-64", *formats) for formats in FORMATS]
-    assert list(libraries(bundles[0])) == ["avx512vnni", "avx2", "x86-64-v2"]
+    assert list(libraries(bundles[0])) == ["avx512vnni", "avxvnni", "avx2", "x86-64-v2"]
     for library in Contents(bundles[0]).manifest.target.libraries:
         if processor.features().issuperset(library.features):
             monkeypatch.setenv("PRECAST_VARIANT", library.variant)

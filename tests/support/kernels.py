@@ -14,20 +14,20 @@ from precast.runtime.host import processor
 GUARD = 0xA5
 
 
-class ImitatedVnni(instructions.Avx512Vnni):
-    """The AVX-512 tiles, with `vpdpbusd` spelled out from its definition."""
+class ImitatedVnni(instructions.Vnni):
+    """The VNNI tiles, with `vpdpbusd` spelled out from its definition."""
 
     def vpdpbusd(self, total, unsigned, signed):
         products = convert(bits_as(unsigned, "uint8"), "int32") * convert(signed, "int32")
         for byte in range(4):
-            total = total + shuffle([products], range(byte, 64, 4))
+            total = total + shuffle([products], range(byte, 4 * self.lanes, 4))
         return total
 
     look_up = instructions.InstructionSet.look_up
     pair_products = instructions.InstructionSet.pair_products
 
 
-def runnable_variants():
+def runnable_variants(vnni=instructions.AVX512_VNNI):
     host = host_variant()
     real = [
         variant
@@ -36,16 +36,16 @@ def runnable_variants():
         if target.is_host and processor.features().issuperset(variant.features)
     ]
     imitated = [replace(host, name="portable", instructions=instructions.PORTABLE)]
-    if host.name != "avx512vnni":
-        imitated.append(replace(host, name="imitated", instructions=ImitatedVnni(**asdict(instructions.AVX512_VNNI))))
+    if all(variant.instructions != vnni for variant in real):
+        imitated.append(replace(host, name="imitated", instructions=ImitatedVnni(**asdict(vnni))))
     return real + imitated
 
 
 class Kernel:
     """`generate(instructions)` built for several variants. A call checks that they all write the same bits."""
 
-    def __init__(self, generate, tiled=False):
-        variants = [variant for variant in runnable_variants() if tiled or variant.name not in ("portable", "imitated")]
+    def __init__(self, generate, tiled=False, vnni=instructions.AVX512_VNNI):
+        variants = [variant for variant in runnable_variants(vnni) if tiled or variant.name not in ("portable", "imitated")]
         self._calls = {
             variant.name: load_kernels({"main": generate(variant.instructions)}, variant, threads).kernel("main")
             for threads, variant in enumerate(variants, start=1)

@@ -8,7 +8,7 @@
 #if defined(__x86_64__)
 #include <cpuid.h>
 
-enum { EBX = 1, ECX = 2, OSXSAVE = 1 << 27, YMM = 0x06, ZMM = 0xe6 };
+enum { EAX = 0, EBX = 1, ECX = 2, OSXSAVE = 1 << 27, YMM = 0x06, ZMM = 0xe6 };
 
 static const struct {
   const char *name;
@@ -21,12 +21,13 @@ static const struct {
     {"AVX2", 7, EBX, 5, YMM},         {"BMI", 7, EBX, 3, 0},         {"BMI2", 7, EBX, 8, 0},
     {"AVX512F", 7, EBX, 16, ZMM},     {"AVX512DQ", 7, EBX, 17, ZMM}, {"AVX512CD", 7, EBX, 28, ZMM},
     {"AVX512BW", 7, EBX, 30, ZMM},    {"AVX512VL", 7, EBX, 31, ZMM}, {"AVX512VNNI", 7, ECX, 11, ZMM},
-    {"LZCNT", 0x80000001, ECX, 5, 0},
+    {"LZCNT", 0x80000001, ECX, 5, 0}, {"AVXVNNI", 7, EAX, 4, YMM},
 };
 
 static unsigned cpuid(unsigned leaf, unsigned word) {
   unsigned words[4] = {0};
-  __get_cpuid_count(leaf, 0, &words[0], &words[1], &words[2], &words[3]);
+  // In subleaf 0, EAX only counts the subleaves.
+  __get_cpuid_count(leaf, word == EAX, &words[0], &words[1], &words[2], &words[3]);
   return words[word];
 }
 

@@ -111,6 +111,10 @@ class X86(InstructionSet):
         name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[self.lanes]
         return intrinsic(vector("int32", self.lanes), f"llvm.x86.{name}", first, second)
 
+    def look_up(self, table: Sequence[int], codes: Expr) -> Expr:
+        name = {4: "ssse3.pshuf.b.128", 8: "avx2.pshuf.b", 16: "avx512.pshuf.b.512"}[self.lanes]
+        return intrinsic(vector("int8", 4 * self.lanes), f"llvm.x86.{name}", self._table(table), codes)
+
 
 class Avx2(X86):
     """`pmaddubsw` multiplies unsigned bytes by signed ones, and saturates when a pair passes 16 bits."""
@@ -143,29 +147,24 @@ class Avx2(X86):
                 total.value += intrinsic("int32x8", "llvm.x86.avx2.pmadd.wd", products, twice[column])
         return [[total.value for total in row] for row in sums]
 
-    def look_up(self, table: Sequence[int], codes: Expr) -> Expr:
-        return intrinsic("int8x32", "llvm.x86.avx2.pshuf.b", self._table(table), codes)
-
     @staticmethod
     def _widen(pairs: Expr) -> Expr:
         return intrinsic("int32x8", "llvm.x86.avx2.pmadd.wd", pairs, constant(1, "int16x16"))
 
 
-class Avx512Vnni(X86):
+class Vnni(X86):
     """`vpdpbusd` wants one side unsigned, so signed weights get 128 added, and the sum starts below zero."""
 
     def start(self, record: Pointer, bits: int) -> Expr:
-        return splat((record + activations.OFFSET).load("int32")) if bits == 8 else constant(0, "int32x16")
+        return splat((record + activations.OFFSET).load("int32"), self.lanes) if bits == 8 else super().start(record, bits)
 
     def add(self, total: Expr, weights: Expr, inputs: Expr, bits: int) -> Expr:
         weights = bits_as(weights, "int8")
         return self.vpdpbusd(total, weights ^ like(-128, weights) if bits == 8 else weights, inputs)
 
     def vpdpbusd(self, total: Expr, unsigned: Expr, signed: Expr) -> Expr:
-        return intrinsic("int32x16", "llvm.x86.avx512.vpdpbusd.512", total, unsigned, signed)
-
-    def look_up(self, table: Sequence[int], codes: Expr) -> Expr:
-        return intrinsic("int8x64", "llvm.x86.avx512.pshuf.b.512", self._table(table), codes)
+        """LLVM has the one name for it in AVX-512 and in AVX-VNNI."""
+        return intrinsic(vector("int32", self.lanes), f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}", total, unsigned, signed)
 
 
 class Neon(InstructionSet):
@@ -207,7 +206,8 @@ PORTABLE = InstructionSet()
 SSE = X86(tile_tokens=1, attention_sums=1)
 """Without FMA each multiply-add is a call into the C library, so larger tiles would add only code."""
 AVX2 = Avx2(lanes=8, tile_tokens=4, tile_vectors=2, attention_sums=6)
-AVX512_VNNI = Avx512Vnni(lanes=16, tile_tokens=6, tile_vectors=2, attention_sums=24)
+AVX_VNNI = Vnni(lanes=8, tile_tokens=6, tile_vectors=2, attention_sums=6)
+AVX512_VNNI = Vnni(lanes=16, tile_tokens=6, tile_vectors=2, attention_sums=24)
 NEON = Neon()
 NEON_DOT = NeonDot(tile_tokens=4)
 NEON_MATRIX = NeonMatrix(tile_tokens=4)

@@ -2,6 +2,8 @@
 
 #pragma once
 
+#include <stdint.h>
+
 // A bundle's loader looks these up by name. An export defines this as nothing, and keeps them to itself.
 #ifndef POOL_API
 #define POOL_API __attribute__((visibility("default")))
@@ -14,6 +16,14 @@ POOL_API Pool *precast_open_pool(int size);
 // Kernels that this thread calls from now on use `pool`.
 POOL_API void precast_use_pool(Pool *pool);
 POOL_API void precast_close_pool(Pool *pool);
+
+// Launches add the nanoseconds that they took, that they would on one thread, and that they would on `threads`.
+typedef struct {
+  int64_t threads, real, alone, together;
+} Imagined;
+
+// For a profile: until this gets NULL, the calling thread's kernels cut their work as they would for such a machine.
+POOL_API void precast_imagine_threads(Imagined *machine);
 
 // The size of the pool that this thread uses.
 int precast_count_threads(void);

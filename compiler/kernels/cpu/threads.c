@@ -43,6 +43,7 @@ struct Pool {
 
 static _Thread_local Pool *current_pool;
 static _Thread_local int expected_tasks;
+static _Thread_local Imagined *imagined;
 
 static int launch(Task task, void *closure, int unused);
 
@@ -121,10 +122,8 @@ static ThreadResult serve(void *argument) {
   }
 }
 
-static int launch(Task task, void *closure, int unused) {
-  (void)unused;
+static int share(Task task, void *closure, int tasks) {
   Pool *pool = current_pool;
-  int tasks = expected_tasks;
   if (!pool || pool->size == 1 || tasks <= 1) return task(0, &(Launch){NULL, 1}, closure);
   pool->task = task;
   pool->closure = closure;
@@ -143,11 +142,52 @@ static int launch(Task task, void *closure, int unused) {
   return 0;
 }
 
+typedef struct {
+  Task task;
+  void *closure;
+  int tasks;
+  int64_t *nanoseconds;
+} Timed;
+
+static int run_timed(int number, Launch *launch, void *closure) {
+  Timed *timed = closure;
+  for (int at = number; at < timed->tasks; at += launch->tasks) {
+    int64_t start = nanoseconds();
+    timed->task(at, &(Launch){NULL, timed->tasks}, timed->closure);
+    timed->nanoseconds[at] = nanoseconds() - start;
+  }
+  return 0;
+}
+
+// Each task goes to the imagined thread that is free first.
+static int imagine(Task task, void *closure, int tasks) {
+  int64_t times[tasks + 1], busy[imagined->threads], start = nanoseconds(), longest = 0;
+  share(run_timed, &(Timed){task, closure, tasks, times}, tasks);
+  for (int at = 0; at < imagined->threads; at++) busy[at] = 0;
+  for (int at = 0; at < tasks; at++) {
+    int first = 0;
+    for (int other = 1; other < imagined->threads; other++) first = busy[other] < busy[first] ? other : first;
+    busy[first] += times[at];
+    longest = busy[first] > longest ? busy[first] : longest;
+    imagined->alone += times[at];
+  }
+  imagined->together += longest;
+  imagined->real += nanoseconds() - start;
+  return 0;
+}
+
+static int launch(Task task, void *closure, int unused) {
+  (void)unused;
+  return (imagined ? imagine : share)(task, closure, expected_tasks);
+}
+
+void precast_imagine_threads(Imagined *machine) { imagined = machine; }
+
 // Kernels call this before each parallel loop, whose length TVM does not pass on.
 int precast_expect_tasks(int tasks) { return expected_tasks = tasks; }
 
 // For kernels that cut little work more finely.
-int precast_count_threads(void) { return current_pool ? current_pool->size : 1; }
+int precast_count_threads(void) { return imagined ? (int)imagined->threads : current_pool ? current_pool->size : 1; }
 
 Pool *precast_open_pool(int size) {
   Pool *pool = allocate_aligned(_Alignof(Pool), sizeof(Pool) + (size_t)size * sizeof(Worker));

@@ -17,7 +17,7 @@ from precast.runtime.device.gpu.device import Device, DeviceArray
 from precast.runtime.device.gpu.logits import DeviceLogits
 from precast.runtime.device.gpu.tower import GpuTower
 from precast.runtime.device.gpu.transfers import Inputs, fetch
-from precast.runtime.device.library import NativeLibrary, as_tensor
+from precast.runtime.device.library import Call, NativeLibrary, as_tensor
 from precast.runtime.device.orders import most_words
 
 GRAPH_TOKENS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
@@ -143,12 +143,12 @@ class GpuProgram:
             place[0] = data
 
     @contextmanager
-    def profile(self) -> Iterator[dict[str, float]]:
-        """Add up the seconds that each kernel takes, launched alone and waited for."""
+    def profile(self) -> Iterator[dict[str, list[Call]]]:
+        """Time each call of each kernel, launched alone and waited for."""
         sizes, self._graph_tokens = self._graph_tokens, []
         try:
-            with self._library.profile(self.device.wait) as seconds:
-                yield seconds
+            with self._library.profile(self.device.wait) as calls:
+                yield calls
         finally:
             self._graph_tokens = sizes
 

@@ -128,9 +128,9 @@ def test_a_decode_step_is_one_graph_that_allocates_nothing_and_returns_only_toke
 def test_kernels_can_be_timed_and_bandwidth_measured(gpu, rebuilt):
     core = core_for(rebuilt(gpu))
     program = core.executor.program
-    with program.profile() as seconds:
+    with program.profile() as calls:
         run_together(core, [request_for((5,), max_tokens=2)])
-    assert seconds["attend_splits"] > 0
+    assert calls["attend_splits"][0].seconds > 0
     library = NativeLibrary(Bundle.open(rebuilt(gpu)).library_path(), 1, program.device.handle)
     assert read_bandwidth(library, program.device, lines=1) > 0
 
