@@ -21,7 +21,6 @@ from precast.runtime.errors import GenerationError
 from precast.runtime.request import Request, Sampling
 from precast.runtime.settings import EngineSettings
 
-
 CORES = (16, 64)
 ALL = "Step"
 
@@ -56,7 +55,9 @@ class _Phase:
     def speed_ups(self) -> dict[str, float]:
         """Take each kernel's median call, since one interrupt makes a task seem to hold up all the others."""
         seconds = self.kernel_seconds()
-        each = {name: statistics.median(alone / shared for alone, shared in calls) for name, calls in self.calls.items()}
+        each = {
+            name: statistics.median(alone / shared for alone, shared in calls) for name, calls in self.calls.items()
+        }
         return each | {ALL: sum(seconds.values()) / sum(seconds[name] / each[name] for name in each)}
 
 

@@ -19,7 +19,7 @@ from precast.runtime.engine.speculation import Drafter, DraftModel, PromptLookup
 from precast.runtime.engine.step import EngineCore
 from precast.runtime.engine.tower import Tower
 from precast.runtime.errors import SettingsError
-from precast.runtime.host.resources import available_memory, format_bytes, usable_cores
+from precast.runtime.host.resources import available_memory, default_threads, format_bytes
 from precast.runtime.settings import PROMPT_CACHE_GB, EngineSettings
 
 
@@ -35,9 +35,7 @@ def load(bundle: Bundle, settings: EngineSettings, tokenizer: Tokenizer, memory:
     vocabulary = min(tokenizer.size, decoder.vocab_size)
     bundles, notes = [bundle], []
     draft = None if settings.draft is None else Bundle.open(settings.draft)
-    if settings.speculation and (obstacle := _cannot_rewind(bundle)):
-        notes.append(f"Drafts   are off: {obstacle}{', so --draft is not used' if draft else ''}")
-    elif draft and (obstacle := _cannot_rewind(draft)):
+    if draft and (obstacle := _cannot_rewind(draft)):
         notes.append(f"Drafts   by {draft.manifest.name} are off: its {obstacle}")
     elif draft:
         _check_draft(bundle, draft, tokenizer, vocabulary)
@@ -59,7 +57,7 @@ def load(bundle: Bundle, settings: EngineSettings, tokenizer: Tokenizer, memory:
     free = free if memory is None else min(free, memory)
     capacity = fit([each.manifest for each in bundles], settings, free, integrated=bool(gpu and gpu.shares_memory))
     cache = Cache(capacity.managers, settings.cache_reuse if can_shift else 0)
-    threads = settings.threads or usable_cores()
+    threads = settings.threads or default_threads()
     executors = []
     for each in bundles:
         if settings.mlock:
@@ -81,7 +79,7 @@ def load(bundle: Bundle, settings: EngineSettings, tokenizer: Tokenizer, memory:
         relative_size = capacity.weight_bytes / manifest.resident_bytes - 1
         drafter = DraftModel(executors[1], vocabulary, capacity.step_tokens, relative_size)
         speculation = f"by {bundles[1].manifest.name}"
-    elif settings.speculation and not _cannot_rewind(bundle):
+    elif settings.speculation:
         drafter, speculation = PromptLookup(capacity.step_tokens), "by prompt lookup"
     if flags := decoder.split.flags(decoder.layers):
         notes.append(f"Split    {flags}: {format_bytes(manifest.host_bytes)} more of weights, on {threads} CPU threads")
@@ -126,7 +124,7 @@ def attach_disk(executors: list[Executor], folder: PageFolder) -> None:
 
 
 def _cannot_rewind(bundle: Bundle) -> str | None:
-    """Return why a model takes no part in speculation, if it does not."""
+    """Return why a model cannot draft for another, if it cannot."""
     for group in bundle.manifest.decoder.cache_groups:
         if not KINDS[group.kind].can_rewind:
             return f"{group.kind} layers cannot take back a rejected token"

@@ -45,7 +45,9 @@ class Kernel:
     """`generate(instructions)` built for several variants. A call checks that they all write the same bits."""
 
     def __init__(self, generate, tiled=False, vnni=instructions.AVX512_VNNI):
-        variants = [variant for variant in runnable_variants(vnni) if tiled or variant.name not in ("portable", "imitated")]
+        variants = [
+            variant for variant in runnable_variants(vnni) if tiled or variant.name not in ("portable", "imitated")
+        ]
         self._calls = {
             variant.name: load_kernels({"main": generate(variant.instructions)}, variant, threads).kernel("main")
             for threads, variant in enumerate(variants, start=1)

@@ -156,7 +156,9 @@ class Vnni(X86):
     """`vpdpbusd` wants one side unsigned, so signed weights get 128 added, and the sum starts below zero."""
 
     def start(self, record: Pointer, bits: int) -> Expr:
-        return splat((record + activations.OFFSET).load("int32"), self.lanes) if bits == 8 else super().start(record, bits)
+        return (
+            splat((record + activations.OFFSET).load("int32"), self.lanes) if bits == 8 else super().start(record, bits)
+        )
 
     def add(self, total: Expr, weights: Expr, inputs: Expr, bits: int) -> Expr:
         weights = bits_as(weights, "int8")
@@ -164,7 +166,9 @@ class Vnni(X86):
 
     def vpdpbusd(self, total: Expr, unsigned: Expr, signed: Expr) -> Expr:
         """LLVM has the one name for it in AVX-512 and in AVX-VNNI."""
-        return intrinsic(vector("int32", self.lanes), f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}", total, unsigned, signed)
+        return intrinsic(
+            vector("int32", self.lanes), f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}", total, unsigned, signed
+        )
 
 
 class Neon(InstructionSet):

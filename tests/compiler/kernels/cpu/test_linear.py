@@ -3,6 +3,7 @@ import pytest
 
 from precast.compiler.formats import BF16, F16, F32, Q4, Q8, Packing
 from precast.compiler.kernels.cpu import activations, rows
+from precast.compiler.kernels.cpu.instructions import AVX_VNNI
 from precast.compiler.kernels.cpu.linear import linear
 from precast.compiler.weights.quantization.encode import encode_matrix, encode_vector
 from precast.models.ops import Linear
@@ -58,6 +59,18 @@ def test_the_largest_codes_do_not_saturate(prepare, format):
     inputs, x = prepare(np.repeat(np.float32([[1], [-1]] * 4), COLUMNS, axis=1), format)
     kernel = Kernel(lambda isa: linear(isa, [Packing(format, 32, COLUMNS)], Linear()), tiled=True)
     np.testing.assert_allclose(kernel(inputs, packed, outputs=floats(8, 32)), x @ matrix.T, rtol=1e-5)
+
+
+@pytest.mark.parametrize("format", [Q8, Q4], ids=["q8", "q4"])
+def test_panels_that_are_read_by_turns_keep_their_bits_in_the_tiles_of_avx_vnni_too(prepare, format):
+    """With enough panels for several a task, and for some tasks to have one fewer."""
+    packed, matrix = pack(random(0, 1100, COLUMNS), format)
+    inputs, x = prepare(random(1, 13, COLUMNS), format)
+    kernel = Kernel(lambda isa: linear(isa, [Packing(format, 1100, COLUMNS)], Linear()), tiled=True, vnni=AVX_VNNI)
+    whole = kernel(inputs, packed, outputs=floats(13, 1100))
+    np.testing.assert_allclose(whole, x @ matrix.T, atol=3e-5)
+    for count in (1, 2, 4):
+        assert kernel(inputs[:count], packed, outputs=floats(count, 1100)).tobytes() == whole[:count].tobytes()
 
 
 def test_merged_matrices_each_fill_their_own_output(prepare):
