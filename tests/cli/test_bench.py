@@ -94,7 +94,7 @@ def test_a_profile_splits_each_phase(tiny_bundle):
     assert [(each["phase"], each["steps"]) for each in (prefill, decode)] == [("prefill", 1), ("decode", 127)]
     assert 0 < decode["python_seconds"] < decode["seconds"]
     assert any("attention" in name for name in decode["kernel_seconds"])
-    assert decode["speed_ups"]["64"]["rms_norm_quantize"] == pytest.approx(1, abs=0.001)
+    assert min(decode["speed_ups"]["64"].values()) == 1 < max(decode["speed_ups"]["64"].values())
     assert all(1 <= each <= 16 for each in prefill["speed_ups"]["16"].values())
     assert "Python" in bench(tiny_bundle(), "--profile", "-w", "prefill").stdout
 
