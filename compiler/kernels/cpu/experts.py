@@ -65,7 +65,7 @@ def experts(instructions: InstructionSet, packings: Sequence[Packing], op: Exper
 
     tiles = Tiles(builder, instructions, packing)
     panels, runs, matrices = width // tiles.panel_rows, plan.runs.integer(0), tensors.weights
-    tasks = tiles.count_tasks(panels, len(matrices), tokens * op.chosen <= runs * instructions.tile_tokens, runs)
+    tasks = tiles.count_tasks(panels, len(matrices), tokens * op.chosen <= runs * tiles.tile_tokens, runs)
     with builder.parallel(runs * tasks) as task:
         run, own = builder.let(quotient(task, tasks)), builder.let(remainder(task, tasks))
         order, count = builder.pin(plan.order + 4 * plan.run_starts.integer(run)), plan.run_lengths.integer(run)

@@ -10,7 +10,17 @@ from typing import ClassVar
 from precast.compiler.kernels.builder import Expr
 from precast.compiler.kernels.cpu import activations
 from precast.compiler.kernels.cpu.builder import Builder, Pointer, Register, intrinsic
-from precast.compiler.kernels.cpu.primitives import bits_as, constant, convert, like, select, shuffle, splat, vector
+from precast.compiler.kernels.cpu.primitives import (
+    bits_as,
+    constant,
+    convert,
+    like,
+    minimum,
+    select,
+    shuffle,
+    splat,
+    vector,
+)
 
 Codes = Callable[[Expr, int, int], Expr]
 """Given a pair of steps, one of the two, and a vector of the tile, return int32 lanes of 4 codes of a row each."""
@@ -33,6 +43,8 @@ class InstructionSet:
     tile_tokens: int = 2
     tile_vectors: int = 4
     """A matmul keeps `tile_tokens` by `tile_vectors` registers of sums."""
+    float_tokens: int | None = None
+    """Float weights need fewer other registers, and may leave room for more tokens."""
     attention_sums: int = 4
     """How many vectors of 16 floats attention can keep in registers."""
     multiplies_pairs: ClassVar[bool] = False
@@ -137,6 +149,30 @@ class Avx2(X86):
     def finish(self, total: Expr, bits: int) -> Expr:
         return self._widen(total) if bits == 4 else total
 
+    def complemented_dots(
+        self, builder: Builder, codes: Codes, records: Sequence[Pointer], starts: Sequence[Expr], pairs: range
+    ) -> Dots:
+        """The `dots` of signed weights, with an exclusive or for `psign`, which competes with the products for ports.
+
+        A complement is one less than a negation, which `starts` make up for.
+        """
+        sums = [[builder.register(start) for start in starts] for _ in records]
+        for total, words, inputs, _ in self._steps(builder, codes, records, pairs, sums):
+            weights = builder.let(bits_as(words, "int8"))
+            signs = builder.let(weights >> like(7, weights))
+            total.value = self.add(total.value, (weights ^ signs) - signs, inputs ^ signs, 7)
+        return [[total.value for total in row] for row in sums]
+
+    def complement_start(self, builder: Builder, steps: Sequence[Expr]) -> Expr:
+        """Given a vector's weights at each step, return the sum of the magnitudes of the negative ones."""
+        total = constant(0, "int16x16")
+        for words in steps:
+            negatives = minimum(0, bits_as(words, "int8"))
+            total = builder.let(
+                total - intrinsic("int16x16", "llvm.x86.avx2.pmadd.ub.sw", like(1, negatives), negatives)
+            )
+        return self._widen(total)
+
     def weighted_dots(self, builder: Builder, codes: Codes, records: Sequence[Pointer], levels: Levels) -> Dots:
         """The instruction that widens the products multiplies them too, so the levels cost nothing."""
         sums = [[builder.register(constant(0, "int32x8")) for _ in range(self.tile_vectors)] for _ in records]
@@ -209,7 +245,7 @@ class NeonMatrix(NeonDot):
 PORTABLE = InstructionSet()
 SSE = X86(tile_tokens=1, attention_sums=1)
 """Without FMA each multiply-add is a call into the C library, so larger tiles would add only code."""
-AVX2 = Avx2(lanes=8, tile_tokens=4, tile_vectors=2, attention_sums=6)
+AVX2 = Avx2(lanes=8, tile_tokens=4, tile_vectors=2, float_tokens=6, attention_sums=6)
 AVX_VNNI = Vnni(lanes=8, tile_tokens=6, tile_vectors=2, attention_sums=6)
 AVX512_VNNI = Vnni(lanes=16, tile_tokens=6, tile_vectors=2, attention_sums=24)
 NEON = Neon()

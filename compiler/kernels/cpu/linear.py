@@ -17,12 +17,14 @@ from precast.compiler.kernels.cpu.builder import Builder, Pointer, index
 from precast.compiler.kernels.cpu.functions import evaluate
 from precast.compiler.kernels.cpu.instructions import InstructionSet
 from precast.compiler.kernels.cpu.primitives import constant, first_lanes, load_padded, vector
-from precast.compiler.kernels.cpu.weights import Accumulate, Pass, open_panel
+from precast.compiler.kernels.cpu.weights import Accumulate, IntegerPanel, Pass, open_panel
 from precast.compiler.kernels.layouts import LinearTensors
 from precast.models.ops import Linear
 
 BLOCK_TOKENS = 128
 """Tokens that share one reading of a panel. More would push their activations out of the L2 cache."""
+COMPLEMENT_TOKENS = 16
+"""The fewest for which `IntegerPanel.complement` pays."""
 
 STREAMS = 4
 """Panels that a thread reads by turns when memory is the limit. It gets a third more from four places than from one."""
@@ -50,7 +52,8 @@ class Tiles:
         self.builder, self.instructions, self.packing = builder, instructions, packing
         self.panel_rows = instructions.lanes * instructions.tile_vectors
         self.panel_bytes = packing.tile_bytes * self.panel_rows // TILE_ROWS
-        self.block_tokens = round_up(BLOCK_TOKENS, instructions.tile_tokens)
+        self.tile_tokens = (not packing.quantized and instructions.float_tokens) or instructions.tile_tokens
+        self.block_tokens = round_up(BLOCK_TOKENS, self.tile_tokens)
         self.floats = vector("float32", instructions.lanes)
 
     def count_tasks(self, panels: int, layers: int, few_rows: Expr, runs: Expr = 1) -> Expr:
@@ -66,7 +69,7 @@ class Tiles:
 
         They lie `tasks` apart, so the next task goes on where each of them ends.
         """
-        builder, full = self.builder, self.instructions.tile_tokens
+        builder, full = self.builder, self.tile_tokens
         layer_bytes = 4 * self.panel_rows * (self.block_tokens + full)
         sums, starts = builder.stack(STREAMS * layer_bytes), builder.stack(8 * STREAMS)
         own = builder.let(pieces(panels - task, tasks))
@@ -104,19 +107,30 @@ class Tiles:
 
     def _passes(self, start: Pointer, inputs: Rows, count: Expr, sums: Pointer) -> None:
         """Arithmetic is the limit. Each pass over the panel fetches its share of the next."""
-        builder, full, groups = self.builder, self.instructions.tile_tokens, self.packing.groups
-        accumulate = open_panel(builder, self.instructions, self.packing, start).unpack()
-        passes = builder.let(pieces(count, full))
+        builder, full, groups = self.builder, self.tile_tokens, self.packing.groups
+        panel, passes = open_panel(builder, self.instructions, self.packing, start), builder.let(pieces(count, full))
         stride = builder.let(pieces(index(self.packing.block_bytes * self.panel_rows // TILE_ROWS), passes))
-        with builder.loop(passes) as number:
+
+        def run(accumulate: Accumulate, number: Expr, left: Expr) -> None:
             ahead, first = builder.pin(start + self.panel_bytes + number * stride * groups), builder.let(number * full)
-            for rows in self._heights(lambda row: inputs(first + row), builder.let(count - first)):
+            for rows in self._heights(lambda row: inputs(first + row), left):
                 self._tile(accumulate, rows, sums + 4 * self.panel_rows * first, Pass(0, groups, ahead, stride))
+
+        done = index(0)
+        if isinstance(panel, IntegerPanel) and panel.can_complement:
+            done = builder.let(tirx.Select(count >= COMPLEMENT_TOKENS, quotient(count, full), done))
+            with builder.when(done > 0):
+                accumulate = panel.complement()
+                with builder.loop(done) as number:
+                    run(accumulate, number, index(full))
+        accumulate = panel.unpack()
+        with builder.loop(passes - done) as number:
+            run(accumulate, builder.let(done + number), builder.let(count - (done + number) * full))
 
     def _heights(self, inputs: Rows, count: Expr) -> Iterator[list[Pointer]]:
         """Branch to the smallest register tile that covers `count` tokens, or the largest. Spare rows are copies."""
-        builder, full = self.builder, self.instructions.tile_tokens
-        heights = sorted({1, max(full // 2, 1), full})
+        builder, full = self.builder, self.tile_tokens
+        heights = sorted({1, full, *([max(full // 2, 1)] if self.packing.quantized else range(2, full, 2))})
         for below, height in zip([0, *heights], heights, strict=False):
             with builder.when(tirx.all(count > below, smaller(count, full) <= height)):
                 yield [builder.pin(inputs(smaller(row, count - 1))) for row in range(height)]
@@ -164,7 +178,7 @@ class _Generator:
             output, number = locate(number)
             return builder.choose(output + layer, tensors.weights) + number * self.tiles.panel_bytes
 
-        tasks = self.tiles.count_tasks(panels, tensors.layers, self.tokens <= self.tiles.instructions.tile_tokens)
+        tasks = self.tiles.count_tasks(panels, tensors.layers, self.tokens <= self.tiles.tile_tokens)
         with builder.parallel(pieces(self.tokens, self.block_tokens) * tasks) as task:
             first_token, own = (
                 builder.let(quotient(task, tasks) * self.block_tokens),

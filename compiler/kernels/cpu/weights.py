@@ -11,12 +11,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from precast.compiler.formats import BITS, F32, FLOAT_TYPES, GROUP, LINE, STEPS, TILE_ROWS, Packing
+from precast.compiler.formats import BITS, F32, FLOAT_TYPES, GROUP, LINE, Q8, STEPS, TILE_ROWS, Packing
 from precast.compiler.kernels.builder import Expr, quotient, smaller
 from precast.compiler.kernels.cpu import activations
 from precast.compiler.kernels.cpu.builder import Builder, Pointer, Register, index
 from precast.compiler.kernels.cpu.grids import GridExpander, Lines
-from precast.compiler.kernels.cpu.instructions import Codes, InstructionSet, Levels
+from precast.compiler.kernels.cpu.instructions import Avx2, Codes, InstructionSet, Levels
 from precast.compiler.kernels.cpu.primitives import (
     bits_as,
     constant,
@@ -84,6 +84,8 @@ class Group:
     """Like `scales`, or empty for signed codes."""
     levels: Levels = ()
     """Where both parts have one scale, the whole number by which each multiplies it."""
+    starts: Sequence[Expr] = ()
+    """For each vector, where the dots are `Avx2.complemented_dots`."""
 
     def scale(self, part: int, column: int) -> Expr:
         if not self.levels:
@@ -207,6 +209,32 @@ class IntegerPanel(Panel):
                     place(number, line, column).store(value)
         return lambda *arguments: self._accumulate(read, *arguments)
 
+    @property
+    def can_complement(self) -> bool:
+        return isinstance(self.instructions, Avx2) and self.packing.format == Q8
+
+    def complement(self) -> Accumulate:
+        """Like `unpack`, for `Avx2.complemented_dots`. It costs about as much as one more token."""
+        builder, instructions, columns = self.builder, self.instructions, range(self.vectors)
+        assert isinstance(instructions, Avx2)
+        scratch = builder.stack(8 * self.rows * self.packing.groups)
+
+        def place(number: Expr, line: int, column: int) -> Pointer:
+            return scratch.at(4 * ((2 * number + line) * self.rows + column * self.lanes))
+
+        def read(number: Expr) -> Group:
+            scales, starts = ([place(number, line, at).load(self.floats) for at in columns] for line in range(2))
+            codes = partial(self._codes, self._stored(number)[1])
+            return Group(codes, [scales], [], starts=[bits_as(each, "int32") for each in starts])
+
+        with builder.loop(self.packing.groups) as number:
+            group = self.group(number)
+            for column in columns:
+                steps = [group.codes(*divmod(step, 2), column) for step in range(STEPS)]
+                place(number, 0, column).store(group.scales[0][column])
+                place(number, 1, column).store(instructions.complement_start(builder, steps))
+        return lambda *arguments: self._accumulate(read, *arguments)
+
     def group(self, number: Expr) -> Group:
         """Decode one block, as `formats.py` lays it out."""
         builder, packing, span = self.builder, self.packing, self.range
@@ -304,6 +332,8 @@ class IntegerPanel(Panel):
                 steps = range(part * pairs, (part + 1) * pairs)
                 if group.levels:
                     dots = self.instructions.weighted_dots(builder, group.codes, records, group.levels)
+                elif group.starts and isinstance(self.instructions, Avx2):
+                    dots = self.instructions.complemented_dots(builder, group.codes, records, group.starts, steps)
                 else:
                     dots = self.instructions.dots(builder, group.codes, records, self.range.bits, steps)
                 for record, row_dots, row_totals in zip(records, dots, totals, strict=True):

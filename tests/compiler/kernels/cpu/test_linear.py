@@ -56,9 +56,9 @@ def test_the_largest_codes_do_not_saturate(prepare, format):
     values = np.ones((32, COLUMNS), np.float32)
     values[::2], values[:, 0] = -1, 0
     packed, matrix = pack(values, format)
-    inputs, x = prepare(np.repeat(np.float32([[1], [-1]] * 4), COLUMNS, axis=1), format)
+    inputs, x = prepare(np.repeat(np.float32([[1], [-1]] * 9), COLUMNS, axis=1), format)
     kernel = Kernel(lambda isa: linear(isa, [Packing(format, 32, COLUMNS)], Linear()), tiled=True)
-    np.testing.assert_allclose(kernel(inputs, packed, outputs=floats(8, 32)), x @ matrix.T, rtol=1e-5)
+    np.testing.assert_allclose(kernel(inputs, packed, outputs=floats(18, 32)), x @ matrix.T, rtol=1e-5)
 
 
 @pytest.mark.parametrize("format", [Q8, Q4], ids=["q8", "q4"])
