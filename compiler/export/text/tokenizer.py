@@ -62,7 +62,7 @@ def _score(literal: str) -> float:
 
 def _surroundings(processor: Json | None) -> tuple[list[int], list[int]]:
     """Return the ids that go before a text, and after it."""
-    parts = processor.get("single", ()) if processor else [{"seq": "A"}]
+    parts: list[Json] = processor.get("single", ()) if processor else [{"seq": "A"}]
     ids = [token for part in parts for token in part.get("ids", [NONE])]
     if ids.count(NONE) != 1:
         refuse(f"the tokenizer's post-processor {json.dumps(processor)[:200]}")

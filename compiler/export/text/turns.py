@@ -188,7 +188,7 @@ class Turns:
         texts: Sequence[str | None],
     ) -> str | None:
         """Return what one turn adds to a prompt, if it leaves the plain turns around it as they were."""
-        system = None if texts[SYSTEM] is None else carrier(texts[SYSTEM])[0]
+        system = None if texts[SYSTEM] is None else carrier(texts[SYSTEM] or "")[0]
         at, count = int(place[0]), place[0] + 1 + place[1]
         turns = [Turn(*(f"Near{index}{role}x" for role in "uar")) for index in range(count)]
         # With no system message, it is the last user who asks for the mode, with a switch that leaves no text.
@@ -216,7 +216,7 @@ class Turns:
         texts: Sequence[str | None],
         carrier: Callable[[str], tuple[str, str]],
     ) -> Form | None:
-        shown = [None if texts[SYSTEM] is None else carrier(texts[SYSTEM])[1], *texts[USER:]]
+        shown = [None if texts[SYSTEM] is None else carrier(texts[SYSTEM] or "")[1], *texts[USER:]]
         slots = {text: Part(role) for role, text in enumerate(shown) if text} | self._dates
         cutter = re.compile(f"({'|'.join(map(re.escape, sorted(slots, key=len, reverse=True))) or '(?!)'})")
         plain, padded = segment(texts), segment([text and _LEFT_PADS[0] + text + _RIGHT_PADS[0] for text in texts])
@@ -226,17 +226,16 @@ class Turns:
         if pieces[1::2] != padded_pieces[1::2]:
             return None
         form: list[Part] = []
-        right_before: list[tuple[int, int]] = []
+        # For each literal, how the texts before and after it are stripped.
+        strips: list[tuple[int, ...]] = []
         for literal, with_pads in zip(pieces[::2], padded_pieces[::2], strict=True):
             ends = itertools.product(range(3), repeat=2)
-            right_before += [each for each in ends if with_pads == _RIGHT_PADS[each[0]] + literal + _LEFT_PADS[each[1]]]
-        if len(right_before) != len(pieces[::2]):
+            strips += [each for each in ends if with_pads == _RIGHT_PADS[each[0]] + literal + _LEFT_PADS[each[1]]]
+        if len(strips) != len(pieces[::2]):
             return None
         for index, piece in enumerate(pieces):
             if index % 2:
-                form.append(
-                    slots[piece]._replace(left=right_before[index // 2][1], right=right_before[index // 2 + 1][0])
-                )
+                form.append(slots[piece]._replace(left=strips[index // 2][1], right=strips[index // 2 + 1][0]))
             elif piece:
                 form.append(Part(LITERAL, text=piece))
         newlines = ["\n" if text and text.isspace() else text for text in texts]

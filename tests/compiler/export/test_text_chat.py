@@ -205,9 +205,14 @@ def test_a_text_that_no_rule_covers_is_refused_by_name_and_others_go_on():
     [
         ("message.content | upper", "changes or moves the texts"),
         ("message.content | e", "it writes"),
-        ("message.content[:2000]", "it writes"),
-        ("loop.index ~ message.content", "it writes"),
-        ("strftime_now('%A') ~ message.content", "it writes"),
+        *(
+            pytest.param(shown, "it writes", marks=pytest.mark.matrix)
+            for shown in (
+                "message.content[:2000]",
+                "loop.index ~ message.content",
+                "strftime_now('%A') ~ message.content",
+            )
+        ),
         ("raise_exception('Only images.')", "Only images"),
     ],
 )

@@ -87,9 +87,10 @@ def test_each_kind_gives_the_ids_of_tokenizers(model):
 @pytest.mark.parametrize(
     "normalizer",
     [
-        *({"type": name} for name in ("NFC", "NFD", "NFKC", "Lowercase", "StripAccents", "Nmt")),
+        *({"type": name} for name in ("NFC", "NFD", "NFKC", "Lowercase")),
+        *(pytest.param({"type": name}, marks=pytest.mark.matrix) for name in ("NFKD", "StripAccents", "Nmt")),
         {**BERT, "lowercase": True},
-        {**BERT, "lowercase": False},
+        pytest.param({**BERT, "lowercase": False}, marks=pytest.mark.matrix),
         precompiled(CHARSMAP),
         {"type": "Strip", "strip_left": False, "strip_right": True},
         {"type": "Replace", "pattern": regex(" {2,}"), "content": "\u2581"},
@@ -120,7 +121,7 @@ def test_sentencepieces_map_sees_the_grapheme_clusters_of_tokenizers():
 @pytest.mark.parametrize("name", {each.patterns: name for name, each in PRETOKENIZERS.items()}.values())
 def test_every_known_split_rule_gives_the_words_of_tokenizers(name):
     steps = [split(regex(pattern)) for pattern in PRETOKENIZERS[name].patterns]
-    assert_same_ids(tokenizer_json(wordpiece(), pre_tokenizer={"type": "Sequence", "pretokenizers": steps}))
+    assert_same_ids(tokenizer_json(wordpiece(), pre_tokenizer={"type": "Sequence", "pretokenizers": steps}), 800)
 
 
 @pytest.mark.parametrize(
@@ -160,7 +161,7 @@ def test_added_tokens_and_the_spaces_beside_them_are_found_as_in_tokenizers(step
 @pytest.mark.parametrize(
     "model",
     [
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        pytest.param("HuggingFaceTB/SmolLM3-3B", marks=pytest.mark.matrix),
         "sentence-transformers/all-MiniLM-L6-v2",
         pytest.param("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2", marks=pytest.mark.matrix),
     ],

@@ -154,7 +154,8 @@ static size_t kind_of(const pc_text *text, pc_string string) {
   return !string.size ? PC_EMPTY : strip(text, string, PC_SPACES, PC_KEEP_ENDS).size ? PC_PLAIN : PC_BLANK;
 }
 
-static bool write_turn(pc_text *text, const pc_turn *turn, size_t mode, bool later, size_t after, const struct tm *now) {
+static bool write_turn(pc_text *text, const pc_turn *turn, size_t mode, bool later, size_t after,
+                       const struct tm *now) {
   const pc_string texts[] = {pc_contents(&text->system), turn->user, turn->answer, turn->reasoning};
   size_t index = mode * 4 + (text->has_system ? kind_of(text, texts[PC_SYSTEM]) : PC_ABSENT);
   index = (index * 2 + later) * 3 + (after < 2 ? after : 2);

@@ -1,6 +1,6 @@
 // The layout of the tables. The Python modules beside `c/` write each struct's fields in this order, as 32-bit words.
 //
-// They are compiled into the same library as the code that reads them, so they carry no version and are not checked.
+// A library opens only the tables of its own export, so they carry no version, and the code here trusts them.
 
 #ifndef PRECAST_TABLES_H
 #define PRECAST_TABLES_H
