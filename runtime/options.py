@@ -54,6 +54,7 @@ class Options(_ChatOptions, total=False):
     presence_penalty: float
     frequency_penalty: float
     repetition_penalty: float
+    repeat_last_n: int
     dry_multiplier: float
     dry_base: float
     dry_allowed_length: int

@@ -42,6 +42,7 @@ class Sampling:
     presence_penalty: float = _ranged(0.0, -2.0, 2.0)
     frequency_penalty: float = _ranged(0.0, -2.0, 2.0)
     repetition_penalty: float = _ranged(1.0, 0.01, 100.0)
+    repeat_last_n: int = _ranged(-1, -1, _LARGEST_COUNT)
     dry_multiplier: float = _ranged(0.0, 0.0, 100.0)
     dry_base: float = _ranged(1.75, 1.0, 100.0)
     dry_allowed_length: int = _ranged(2, 1, 256)

@@ -1,6 +1,7 @@
 """The routes."""
 
 import time
+from collections.abc import Callable
 from functools import partial
 from importlib.resources import files
 
@@ -18,7 +19,18 @@ from precast.server.http.access import Access, Guard
 from precast.server.http.endpoint import Endpoint, Post, Service, require_health
 from precast.server.http.queue import RequestQueue, shutting_down
 from precast.server.metrics import Metrics, Monitor
-from precast.server.protocols import anthropic, chat, completions, embeddings, infill, rerank, responses, tokens
+from precast.server.protocols import (
+    anthropic,
+    chat,
+    completions,
+    embeddings,
+    infill,
+    ollama,
+    ollama_models,
+    rerank,
+    responses,
+    tokens,
+)
 from precast.server.protocols.fields import Document
 from precast.server.registry import Choice, Registry
 from precast.server.served import EngineClient, Remote
@@ -49,6 +61,12 @@ _POST_ROUTES = {
     "/v2/rerank": Post(rerank.create, "rerank"),
     "/tokenize": Post(tokens.tokenize),
     "/detokenize": Post(tokens.detokenize),
+    "/api/chat": Post(ollama.chat, "completion", ollama.read_chat_head),
+    "/api/generate": Post(ollama.generate, "completion", ollama.read_generate_head),
+    "/api/embed": Post(ollama.embed, "embedding", ollama.read_head),
+    "/api/embeddings": Post(ollama.embeddings, "embedding", ollama.read_head),
+    "/api/show": Post(read_head=ollama_models.read_show_head),
+    "/api/pull": Post(read_head=ollama_models.read_pull_head),
 }
 
 
@@ -95,6 +113,9 @@ def create_app(registry: Registry, queue: RequestQueue, access: Access) -> Starl
         Route("/v1/models/{name:path}", get_model),
         Route("/tokenizer_info", describe_tokenizer),
         Route("/metrics", report),
+        _json_route("/api/tags", partial(ollama_models.tags, registry)),
+        _json_route("/api/ps", partial(ollama_models.running, registry)),
+        _json_route("/api/version", lambda: {"version": ollama_models.VERSION}),
         *(_page_route(path, *file) for path, file in _PAGE_FILES.items()),
     ]
     middleware = [Middleware(Monitor, metrics, {route.path for route in routes})]
@@ -129,6 +150,13 @@ def _describe(choice: Choice, created: int) -> Document:
     }
 
 
+def _json_route(path: str, document: Callable[[], Document]) -> Route:
+    async def send_document(request: Request) -> Response:
+        return json_response(document())
+
+    return Route(path, send_document)
+
+
 def _page_route(path: str, name: str, media_type: str) -> Route:
     content = files("precast.server").joinpath("page", name).read_bytes()
 
@@ -146,5 +174,9 @@ async def _refuse(request: Request, error: Exception) -> Response:
             message += " End the client's base URL with /v1."
         elif path.startswith("/v1/v1/"):
             message += " This client adds /v1 itself: leave it out of the base URL."
+        elif path.startswith("/v1/api/"):
+            message += " Leave /v1 out of the base URL of Ollama's clients."
+        elif path.startswith(("/api/create", "/api/copy", "/api/delete", "/api/push", "/api/blobs/")):
+            message += " No client can change this server's models: they are named when `precast serve` starts."
         error = ApiError(error.status_code, message, headers=error.headers)
     return ApiError.of(error).response(request.scope)

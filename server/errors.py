@@ -69,9 +69,14 @@ class ApiError(Exception):
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "api_error")
         return {"type": "error", "error": {"type": kind, "message": str(self), "code": self.code, **self.details}}
 
+    def for_ollama(self) -> dict[str, Any]:
+        return {"error": str(self)}
+
     def response(self, scope: MutableMapping[str, Any]) -> Response:
         """Return the error in the shape that the request's sender expects, and note it for the log."""
         scope[ERROR_KEY] = self
+        if scope["path"].startswith("/api/"):
+            return json_response(self.for_ollama(), self.status, self.headers)
         anthropic = scope["path"].startswith("/v1/messages") or b"anthropic-version" in dict(scope["headers"])
         return json_response(self.for_anthropic() if anthropic else self.for_openai(), self.status, self.headers)
 

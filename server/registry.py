@@ -18,6 +18,8 @@ from precast.server.errors import ApiError, logger
 from precast.server.served import Ability, Card, EngineClient, ServedModel
 
 State = Literal["unloaded", "loading", "loaded", "failed"]
+DEFAULT_TAG = ":latest"
+"""What Ollama's clients add to a name."""
 
 
 class Running(NamedTuple):
@@ -53,6 +55,8 @@ class Entry:
     """What selects it beside its id, such as the path that was typed."""
     keep_alive: float = math.inf
     """Idle seconds after which it is unloaded."""
+    asked_keep_alive: float | None = None
+    """What a request has put in its place, for as long as the model stays loaded."""
     error: str | None = None
     """Why it last failed to load."""
     loading: bool = False
@@ -77,7 +81,8 @@ class Entry:
     @property
     def expires_in(self) -> float:
         """Seconds until `keep_alive` ends, if no request comes."""
-        return self.keep_alive - (time.monotonic() - self.last_used if self.idle else 0)
+        seconds = self.keep_alive if self.asked_keep_alive is None else self.asked_keep_alive
+        return seconds - (time.monotonic() - self.last_used if self.idle else 0)
 
 
 class Choice(NamedTuple):
@@ -117,7 +122,7 @@ class Registry:
 
     def find(self, name: str) -> Choice:
         """Return what a name selects. It is only ever looked up, so no client can have a path or a hub id opened."""
-        if choice := self._by_name.get(name):
+        if choice := self._by_name.get(name) or self._by_name.get(name.removesuffix(DEFAULT_TAG)):
             return choice
         message = f"There is no model {name[:200]!r}. This server has {_listed(self.choices)}."
         raise ApiError(404, message, code="model_not_found", field="model")
@@ -152,8 +157,14 @@ class Registry:
             entry.last_used = time.monotonic()
             self.advance()
 
+    def keep(self, entry: Entry, seconds: float | None) -> None:
+        """Give a loaded model the `keep_alive` that a request asked for, if it did."""
+        if entry.running and entry.loader and seconds is not None:
+            entry.asked_keep_alive = seconds
+            self.advance()
+
     def advance(self) -> None:
-        """Let in the requests that can run, and start the next load or unload. Call it after changing `keep_alive`."""
+        """Let in the requests that can run, and start the next load or unload."""
         wanted = None
         if self._change is None:
             absent = (entry for entry in self.entries if entry.waiting and not entry.running)
@@ -244,7 +255,7 @@ class Registry:
         for entry in entries:
             assert entry.running and entry.loader
             entry.past_counts.update(asdict(entry.running.engine.stats()))
-            entry.running = None
+            entry.running = entry.asked_keep_alive = None
             await asyncio.to_thread(entry.loader.unload)
             logger.info("Unloaded %s", entry.card.name)
 

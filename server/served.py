@@ -1,5 +1,7 @@
 """All that the server knows of a model behind it: its description, and the interface that runs it."""
 
+import hashlib
+import math
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
@@ -10,7 +12,7 @@ from prometheus_client.core import Metric
 from precast.runtime.bundle.manifest import Manifest
 from precast.runtime.chat.dialects.dialect import Dialect
 from precast.runtime.chat.images import ImageReader
-from precast.runtime.chat.infill import Infiller
+from precast.runtime.chat.infill import Infiller, can_infill
 from precast.runtime.chat.prompts import Prompter
 from precast.runtime.chat.template import ChatTemplate
 from precast.runtime.chat.tokenizer import Tokenizer
@@ -46,6 +48,35 @@ def abilities_of(manifest: Manifest, dialect: Dialect | None) -> tuple[Ability, 
     return tuple(ability for ability, present in has.items() if present)
 
 
+class Details(NamedTuple):
+    """What a listing says of a model's bundle."""
+
+    family: str = ""
+    parameters: int = 0
+    quantization: str = ""
+    width: int = 0
+    size: int = 0
+    digest: str = "0" * 64
+    on_gpu: bool = False
+    infills: bool = False
+    chat_template: str | None = None
+
+    @classmethod
+    def of(cls, manifest: Manifest, tokenizer: Tokenizer, chat_template: str | None) -> "Details":
+        encoder, files = manifest.components.text_encoder, manifest.files.values()
+        return cls(
+            family=str(manifest.config.get("model_type", "")),
+            parameters=sum(math.prod(tensor.shape) for tensor in manifest.tensors),
+            quantization=manifest.quantization,
+            width=encoder.dimensions if encoder else manifest.main.hidden_size,
+            size=sum(file.size for file in files),
+            digest=hashlib.sha256(" ".join(sorted(file.sha256 for file in files)).encode()).hexdigest(),
+            on_gpu=manifest.target.device != "cpu",
+            infills=not encoder and can_infill(tokenizer),
+            chat_template=chat_template,
+        )
+
+
 class Card(NamedTuple):
     """What is known of a model whether or not it is loaded."""
 
@@ -55,6 +86,8 @@ class Card(NamedTuple):
     """There are none for a bundle that could not be read, whose requests get that error."""
     adapters: tuple[str, ...] = ()
     """Names that select it with an adapter."""
+    sampling: Sampling = Sampling()
+    details: Details = Details()
 
     def require(self, ability: Ability) -> None:
         if self.abilities and ability not in self.abilities:
@@ -77,6 +110,7 @@ class ServedModel:
     """The model as each of its adapters makes it."""
     special_tokens: Mapping[str, str] = field(default_factory=dict)
     chat_template: str | None = None
+    details: Details = field(default_factory=Details)
 
     @classmethod
     def of(
@@ -106,6 +140,7 @@ class ServedModel:
                 abilities=abilities_of(manifest, prompter.dialect if prompter else None),
                 special_tokens=manifest.text.special_tokens,
                 chat_template=template,
+                details=Details.of(manifest, tokenizer, template),
             )
 
         adapters = {
@@ -116,7 +151,7 @@ class ServedModel:
 
     @property
     def card(self) -> Card:
-        return Card(self.name, self.context, self.abilities, tuple(self.adapters))
+        return Card(self.name, self.context, self.abilities, tuple(self.adapters), self.default_sampling, self.details)
 
     @property
     def generates(self) -> bool:

@@ -34,13 +34,20 @@ class SourceFile(NamedTuple):
     text: str
 
 
+def can_infill(tokenizer: Tokenizer) -> bool:
+    return _spelling_of(tokenizer) is not None
+
+
+def _spelling_of(tokenizer: Tokenizer) -> tuple[str, str, str] | None:
+    return next(filter(set(tokenizer.added.values()).issuperset, _SPELLINGS), None)
+
+
 class Infiller:
     """Writes one model's fill-in-the-middle prompts, in which code is always text. It may be shared between threads."""
 
     def __init__(self, tokenizer: Tokenizer, model_name: str) -> None:
         ids = {name: token for token, name in tokenizer.added.items()}
-        spelling = next((names for names in _SPELLINGS if all(name in ids for name in names)), None)
-        if spelling is None:
+        if (spelling := _spelling_of(tokenizer)) is None:
             raise RequestError(
                 f"{model_name} has no fill-in-the-middle tokens, such as <|fim_prefix|>, so it cannot take a suffix. "
                 "Use a code model, or complete the prefix alone.",

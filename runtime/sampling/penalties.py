@@ -48,6 +48,9 @@ class Penalties:
         sampling, changes = self._sampling, b""
         if sampling.logit_bias:
             changes += edits(sampling.biases[0], addends=sampling.biases[1])
+        if 0 <= sampling.repeat_last_n < len(tokens):
+            # A token leaves the window with each step, so it is counted afresh.
+            self._counted, self._seen, self._answer = len(tokens) - sampling.repeat_last_n, None, Counter()
         if sampling.repetition_penalty != 1:
             if self._seen is None:
                 self._seen = np.zeros(self._vocabulary, np.bool_)

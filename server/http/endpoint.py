@@ -1,9 +1,11 @@
 """One POST from its first byte to its last: admitted, read, translated, generated and written."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -18,9 +20,9 @@ from precast.server.errors import ERROR_KEY, ApiError
 from precast.server.http.queue import RequestQueue, Ticket
 from precast.server.metrics import MODEL_KEY, REPLY_KEY
 from precast.server.protocols.encoding import encode
-from precast.server.protocols.fields import Document, parse
-from precast.server.protocols.replies import Deferred, Reply
-from precast.server.registry import Choice, Registry
+from precast.server.protocols.fields import Document, skim
+from precast.server.protocols.replies import Deferred, Head, Reply
+from precast.server.registry import Registry
 from precast.server.served import Ability, EngineClient, ServedModel
 from precast.server.workers import Workers
 
@@ -29,7 +31,7 @@ Translate = Callable[[bytes, ServedModel], Reply | Deferred | Document]
 
 HUNG_UP = 499
 KEEP_ALIVE_SECONDS = 10.0
-"""How long a stream is silent before it gets a comment, so that proxies do not hang up."""
+"""How long a stream is silent before it gets a heartbeat, so that proxies do not hang up."""
 
 _SLICE_BYTES = 2**17
 """How much of a reply is made and sent before other requests get their turn."""
@@ -38,7 +40,6 @@ _LARGE_BYTES = 2**19
 _LOGPROB_BYTES = 64
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     # Or nginx would hold the events back.
     (b"x-accel-buffering", b"no"),
@@ -48,8 +49,11 @@ _STREAM_HEADERS = [
 class Post(NamedTuple):
     """A route that a model answers."""
 
-    translate: Translate
+    translate: Translate | None = None
+    """None where the head always has the answer."""
     needs: Ability | None = None
+    read_head: Callable[[bytes], Head] | None = None
+    """None where a body has only `model` to say."""
 
 
 class _Named(msgspec.Struct):
@@ -81,6 +85,7 @@ class Endpoint:
         self._send = send
         self._reply: Reply | None = None
         self._began = False
+        self._load_seconds = 0.0
         self._traffic = 0
         """Bytes read and written."""
 
@@ -94,8 +99,7 @@ class Endpoint:
                 await self._check_text_size(body)
                 watcher = asyncio.create_task(self._watch(ticket))
                 try:
-                    async with self._service.registry.use(await self._choose(body)) as running:
-                        await self._answer(body, ticket, *running)
+                    await self._dispatch(body, ticket)
                 finally:
                     watcher.cancel()
         except Exception as error:
@@ -139,15 +143,24 @@ class Endpoint:
             pass
         ticket.interrupt(ApiError(HUNG_UP, "The client hung up, or stopped reading."))
 
-    async def _choose(self, body: bytes) -> Choice:
-        """Find the request's model, and refuse one that cannot answer before it is loaded."""
-        registry, needs = self._service.registry, self._post.needs
-        name = None if registry.lone else await self._service.workers.run(lambda: _model_named(body), len(body))
-        choice = registry.choose(name, needs)
+    async def _dispatch(self, body: bytes, ticket: Ticket) -> None:
+        """Find the request's model, and load it only if it is needed and can answer."""
+        registry, needs, head = self._service.registry, self._post.needs, Head()
+        if self._post.read_head or not registry.lone:
+            head = await self._service.workers.run(partial(self._post.read_head or _read_name, body), len(body))
+        choice = registry.choose(head.model, needs)
         self._scope[MODEL_KEY] = choice.name
+        if head.answer:
+            registry.keep(choice.entry, head.keep_alive)
+            await self._write(encode(head.answer(choice.name, choice.entry.card)), last=True)
+            return
         if needs:
             choice.entry.card.require(needs)
-        return choice
+        asked_at = time.perf_counter()
+        async with registry.use(choice) as running:
+            self._load_seconds = time.perf_counter() - asked_at
+            registry.keep(choice.entry, head.keep_alive)
+            await self._answer(body, ticket, *running)
 
     async def _answer(self, body: bytes, ticket: Ticket, engine: EngineClient, model: ServedModel) -> None:
         service = self._service
@@ -158,12 +171,13 @@ class Endpoint:
         require_health(engine)
         service.queue.reserve(ticket, len(reply.answers))
         self._scope[REPLY_KEY] = self._reply = reply
+        reply.load_seconds = self._load_seconds
         opened, traffic = False, self._traffic
         async with aclosing(_read_tokens(engine, reply.answers)) as tokens:
             async for arrival in tokens:
                 if arrival is None:
                     if reply.stream and traffic == self._traffic:
-                        await self._write([b": keep-alive\n\n"])
+                        await self._write(reply.heartbeat())
                     traffic = self._traffic
                     continue
                 deltas = reply.read(*arrival)
@@ -174,6 +188,7 @@ class Endpoint:
         await self._write(reply.closing() if reply.stream else encode(reply.whole()), last=True)
 
     def _prepare(self, body: bytes, engine: EngineClient, model: ServedModel) -> Reply | Deferred | Document:
+        assert self._post.translate
         limits.check_fields(body)
         reply = self._post.translate(body, model)
         if isinstance(reply, Reply):
@@ -196,8 +211,9 @@ class Endpoint:
 
     async def _send_bytes(self, data: bytes, last: bool) -> None:
         if not self._began:
-            length = [(b"content-length", b"%d" % len(data))] if last else []
-            headers = _STREAM_HEADERS if self._reply and self._reply.stream else _JSON_HEADERS + length
+            headers = _JSON_HEADERS + ([(b"content-length", b"%d" % len(data))] if last else [])
+            if self._reply and self._reply.stream:
+                headers = [(b"content-type", self._reply.stream_type), *_STREAM_HEADERS]
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
             self._began = True
         self._traffic += len(data)
@@ -214,12 +230,8 @@ class Endpoint:
                     await self._write(self._reply.failure(error), last=True)
 
 
-def _model_named(body: bytes) -> str | None:
-    with suppress(ValueError, RecursionError):
-        return msgspec.json.decode(body, type=_Named).model
-    # Far slower, since it builds the whole body. It forgives what every route does, and words the refusal.
-    limits.check_fields(body)
-    return parse(body, _Named, {}).model
+def _read_name(body: bytes) -> Head:
+    return Head(skim(body, _Named).model)
 
 
 async def _read_tokens(

@@ -41,5 +41,9 @@ def data_event(document: Any) -> Iterator[bytes]:
     return encode(document, b"data: %b\n\n")
 
 
+def json_line(document: Any) -> Iterator[bytes]:
+    return encode(document, b"%b\n")
+
+
 def named_event(document: dict[str, Any]) -> Iterator[bytes]:
     return encode(document, b"event: %b\ndata: %%b\n\n" % document["type"].encode())

@@ -134,6 +134,15 @@ def parse(data: bytes, shape: type[Body], unsupported: Mapping[str, tuple[Any, .
     return convert(document, shape)
 
 
+def skim(data: bytes, shape: type[Body]) -> Body:
+    """Read a few fields of a body, and build none of the rest."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return msgspec.json.decode(data, type=shape)
+    # Far slower. It forgives what every route does, and words the refusal.
+    limits.check_fields(data)
+    return parse(data, shape, {})
+
+
 def convert(value: Any, shape: type[Body], within: str = "") -> Body:
     """Check part of a body, which stands at the path `within`."""
     with contextlib.suppress(msgspec.ValidationError):

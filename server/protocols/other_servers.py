@@ -36,7 +36,6 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "n_indent": (0,),
     "n_probs": (0,),
     "post_sampling_probs": (False,),
-    "repeat_last_n": (-1,),
     "samplers": (),
     "t_max_predict_ms": (0, -1),
     "tfs_z": (1,),

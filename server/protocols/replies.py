@@ -4,6 +4,7 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import msgspec
 
@@ -15,12 +16,21 @@ from precast.server import limits
 from precast.server.errors import ApiError
 from precast.server.protocols.encoding import LazyList
 from precast.server.protocols.fields import Document
-from precast.server.served import EngineClient, ServedModel
+from precast.server.served import Card, EngineClient, ServedModel
 
 Deferred = Callable[[EngineClient], Awaitable[Document]]
 """A reply that takes work other than generating. It is cancelled if its caller hangs up."""
 Events = Iterable[bytes]
-"""Server-sent events, in pieces that are made as they are sent."""
+"""Part of a stream, in pieces that are made as they are sent."""
+
+
+class Head(NamedTuple):
+    """What a body says that matters before its model is loaded."""
+
+    model: str | None = None
+    keep_alive: float | None = None
+    answer: Callable[[str, Card], Document] | None = None
+    """Gives the whole reply from the model's id and card, where that needs nothing loaded."""
 
 
 def new_id(prefix: str) -> str:
@@ -59,7 +69,9 @@ def logprob_entries(tokenizer: Tokenizer, answer: Answer, start: int, top: int |
 
 
 class Reply(ABC):
-    """The answers to one HTTP request. A subclass spells them, whole or as server-sent events."""
+    """The answers to one HTTP request. A subclass spells them, whole or as a stream."""
+
+    stream_type = b"text/event-stream; charset=utf-8"
 
     def __init__(self, job: Job, model: ServedModel, stream: bool) -> None:
         limits.check_job(job, model.context)
@@ -68,6 +80,8 @@ class Reply(ABC):
         self.answers = [Answer(job, model.tokenizer, index) for index in range(len(job.requests))]
         self.logprobs = 0
         """How many the generated tokens have had so far, the likeliest tokens' included."""
+        self.load_seconds = 0.0
+        """How long the request waited for its model."""
         self.created = int(time.time())
         self.started_at = self.first_token_at = self.last_token_at = time.perf_counter()
 
@@ -90,6 +104,10 @@ class Reply(ABC):
     @abstractmethod
     def update(self, answer: Answer, deltas: Sequence[Delta]) -> Events:
         """Return the events for one token, which was the answer's last if that has finished."""
+
+    def heartbeat(self) -> Events:
+        """Return something that a client passes over, for a stream that has long been silent."""
+        return [b": keep-alive\n\n"]
 
     @abstractmethod
     def closing(self) -> Events: ...

@@ -69,14 +69,18 @@ def detokenize(data: bytes, model: ServedModel) -> Document:
     return {"content": text, "prompt": text}
 
 
-def text_of(ids: Sequence[int], tokenizer: Tokenizer, field: str) -> str:
-    """Return the text of a client's ids, special tokens included."""
+def check_ids(ids: Sequence[int], tokenizer: Tokenizer, field: str) -> None:
     limits.check_size("The number of tokens", len(ids), limits.TEXT_TOKENS, field)
     for token in (min(ids, default=0), max(ids, default=0)):
         if not 0 <= token < tokenizer.size:
             raise RequestError(
                 f"There is no token {token}: this model's ids run from 0 to {tokenizer.size - 1}.", field
             )
+
+
+def text_of(ids: Sequence[int], tokenizer: Tokenizer, field: str) -> str:
+    """Return the text of a client's ids, special tokens included."""
+    check_ids(ids, tokenizer, field)
     size = sum(len(tokenizer.token_bytes(token)) for token in ids)
     limits.check_size("The length of the tokens' text", size, limits.TEXT_CHARACTERS, field)
     return tokenizer.decode(ids, skip_special_tokens=False)

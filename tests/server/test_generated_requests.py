@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from precast.server.protocols import anthropic, chat, completions, responses
+from precast.server.protocols import anthropic, chat, completions, ollama, responses
 from support.serving import parse_events
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer", "minimum": 1}}, "required": ["a"]}
@@ -47,7 +47,18 @@ MESSAGES = {
     "thinking": {"type": "enabled", "budget_tokens": 1},
     "max_tokens": 3,
 }
+OLLAMA = {"options": {"stop": ["b"], "repeat_penalty": 1.1}, "num_predict": 3, "keep_alive": -1, "think": False}
+OLLAMA_CHAT = {
+    "messages": [
+        {"role": "user", "content": "a", "images": []},
+        {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]},
+        {"role": "tool", "tool_name": "f", "content": "b"},
+    ],
+    "tools": CHAT["tools"],
+}
 VALID = {
+    "/api/chat": (OLLAMA | OLLAMA_CHAT, ollama.ChatBody),
+    "/api/generate": (OLLAMA | {"prompt": "a", "context": [5], "format": SCHEMA}, ollama.GenerateBody),
     "/v1/chat/completions": (CHAT, chat.Body),
     "/apply-template": (CHAT, chat.Body),
     "/v1/completions": (
@@ -86,9 +97,12 @@ def bodies(draw, path):
         parent, key = draw(fields | st.integers(0, len(present) - 1).map(present.__getitem__))
         parent[key] = copy.deepcopy(draw(values))
     # An answer may otherwise run to the end of the context, which only takes time.
-    for name in ("max_tokens", "max_output_tokens", "max_completion_tokens"):
+    for name in ("max_tokens", "max_output_tokens", "max_completion_tokens", "num_predict"):
         if name in body and (body[name] is None or (type(body[name]) is int and body[name] > 30)):
             body[name] = 3
+    # The server is shared, and its model would be unloaded.
+    if type(body.get("keep_alive")) in (int, float):
+        body["keep_alive"] = -1
     return json.dumps(body).encode()
 
 
@@ -96,7 +110,10 @@ def check(server, path, content):
     response = server.http.post(path, content=content)
     if response.status_code != 200:
         assert response.status_code == 400, response.text
-        assert response.json()["error"]["message"]
+        error = response.json()["error"]
+        assert (error if path.startswith("/api/") else error["message"]).strip()
+    elif "ndjson" in response.headers["content-type"]:
+        assert json.loads(response.content.splitlines()[-1])["done"], response.text
     elif "event-stream" in response.headers["content-type"]:
         assert not any("error" in event for event in parse_events(response.text)), response.text
     else:

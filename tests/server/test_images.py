@@ -53,7 +53,12 @@ def test_every_protocol_gives_pythons_answer(server, seeing_bundle):
             [user({"type": "image", "image": picture(1, 50, 30)}, TEXT)], temperature=0, max_tokens=16
         )
     assert expected.prompt_tokens > 45
+    options, question = {"temperature": 0, "num_predict": 16}, {"role": "user", "content": TEXT["text"]}
+    chatted = server.ollama.chat("m", [question | {"images": [DATA]}], options=options)
+    generated = server.ollama.generate("m", TEXT["text"], images=[DATA], options=options)
     assert {
+        (chatted.message.content, chatted.prompt_eval_count),
+        (generated.response, generated.prompt_eval_count),
         chat(server, [user(OPENAI, TEXT)]),
         responses(server, [user(RESPONSES, TEXT | {"type": "input_text"})]),
         messages(server, [user(ANTHROPIC, TEXT)]),

@@ -1,8 +1,11 @@
 import shutil
 import sys
+from datetime import UTC, datetime
 from pathlib import Path
 
 import anthropic
+import numpy as np
+import ollama
 import openai
 import pytest
 
@@ -54,6 +57,48 @@ def test_name_that_the_operator_did_not_give_is_not_found_even_if_it_is_a_bundle
     with pytest.raises(anthropic.NotFoundError):
         server.anthropic.messages.create(model="org/other", messages=HELLO, max_tokens=1)
     assert "org/other" not in server.http.get("/metrics").text
+
+
+def test_ollamas_client_lists_describes_loads_and_unloads(server):
+    client = server.ollama
+
+    def running():
+        return {each.model: (each.expires_at - datetime.now(UTC)).total_seconds() for each in client.ps().models}
+
+    listed = {each.model: each for each in client.list().models}
+    assert list(listed) == ["tiny:latest", "vectors:latest", "damaged:latest"]
+    assert client.generate("tiny:latest", keep_alive=0).done_reason == "unload"
+    wait_until(lambda: "tiny:latest" not in running())
+    loads = server.metric("precast_model_loads_total", model="tiny")
+    assert client.chat("tiny", keep_alive="0s").done_reason == "unload"
+    shown = client.show("tiny:latest")
+    assert (shown.capabilities, client.show("vectors").capabilities) == (["completion"], ["embedding"])
+    assert shown.modelinfo[f"{shown.details.family}.context_length"] == 1024
+    assert shown.modelinfo["general.parameter_count"] < listed["tiny:latest"].size
+    assert server.post("/api/show", name="tiny")["template"] == shown.template != ""
+    assert client.pull("tiny").status == "success"
+    with pytest.raises(ollama.ResponseError, match="This server has 'tiny', 'vectors'"):
+        client.pull("org/other")
+    assert server.metric("precast_model_loads_total", model="tiny") == loads
+
+    assert client.chat("tiny", keep_alive="1h").done_reason == "load"
+    assert 3000 < running()["tiny:latest"] <= 3600
+    assert client.generate("tiny", "a", options={"num_predict": 1}, keep_alive=0).eval_count == 1
+    wait_until(lambda: "tiny:latest" not in running())
+    client.generate("tiny")
+    assert running()["tiny:latest"] > 1e9
+
+
+def test_ollamas_vectors_have_unit_length_and_its_long_inputs_are_cut(server):
+    texts = ["a cat", "a dog"]
+    given = np.array([each.embedding for each in server.openai.embeddings.create(model="vectors", input=texts).data])
+    unit = given / np.linalg.norm(given, axis=1, keepdims=True)
+    np.testing.assert_allclose(server.ollama.embed("vectors", texts).embeddings, unit, atol=1e-6)
+    assert server.ollama.embeddings("vectors", "a cat").embedding == given[0].tolist()
+    context = server.openai.models.retrieve("vectors").max_model_len
+    assert server.ollama.embed("vectors", "a " * 2000).prompt_eval_count == context
+    with pytest.raises(ollama.ResponseError, match="too long"):
+        server.ollama.embed("vectors", "a " * 2000, truncate=False)
 
 
 def test_damaged_model_fails_its_own_requests_until_it_is_mended(server, tiny_bundle):

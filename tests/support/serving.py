@@ -13,6 +13,7 @@ from dataclasses import fields
 
 import anthropic
 import httpx
+import ollama
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -47,9 +48,10 @@ class Clients:
         self.http = httpx.Client(base_url=url, timeout=120, trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
         self.anthropic = anthropic.Anthropic(base_url=url, api_key="unused", max_retries=0)
+        self.ollama = ollama.Client(url, timeout=120, trust_env=False)
 
     def close(self):
-        for client in (self.http, self.openai, self.anthropic):
+        for client in (self.http, self.openai, self.anthropic, self.ollama):
             client.close()
 
     def post(self, path, **body):

@@ -184,6 +184,13 @@ def test_the_repetition_penalty_covers_the_prompt_and_lowers_either_sign():
     assert penalized(Sampling(repetition_penalty=2), [0], [1, 1], [4, -4, 4]) == [2, -8, 4]
 
 
+def test_penalties_forget_a_token_that_has_left_their_window():
+    penalties = Penalties(Sampling(repetition_penalty=2, frequency_penalty=1, repeat_last_n=2), 1, 3, bytes)
+    steps = [edited([4] * 3, penalties.edits(array("i", [0, 1, 1, 2, 2][:count]))) for count in range(1, 6)]
+    assert steps == [[2, 4, 4], [2, 1, 4], [4, 0, 4], [4, 1, 1], [4, 4, 0]]
+    assert penalized(Sampling(repetition_penalty=2, frequency_penalty=1, repeat_last_n=0), [0], [1], [4, 4]) == [4, 4]
+
+
 def test_presence_and_frequency_penalties_count_only_the_answer():
     sampling = Sampling(presence_penalty=0.5, frequency_penalty=0.25, logit_bias={3: 7})
     assert penalized(sampling, [0, 1], [1, 1, 2], [0] * 4) == [0, -1, -0.75, 7]
