@@ -9,6 +9,7 @@ from typing import get_args
 import click
 import webencodings
 
+from precast.cli import cached_names
 from precast.cli.benchmark.comparison import built_in_text, compare
 from precast.cli.options import resolve_model
 from precast.runtime.bundle.bundle import Bundle
@@ -19,8 +20,8 @@ from precast.runtime.settings import MAX_THREADS
 
 
 @click.command("compare")
-@click.argument("a")
-@click.argument("b")
+@click.argument("a", shell_complete=cached_names.complete)
+@click.argument("b", shell_complete=cached_names.complete)
 @click.option("--quant-a", type=click.Choice(get_args(Quantization)), help="Weights for a source A.  [default: q8]")
 @click.option("--quant-b", type=click.Choice(get_args(Quantization)), help="Weights for a source B.  [default: q8]")
 @click.option(

@@ -5,13 +5,14 @@ from typing import Any
 
 import click
 
+from precast.cli import cached_names
 from precast.cli.options import compile_options, ending_as_interrupt
 from precast.runtime.bundle import storage
 from precast.runtime.bundle.on_demand import require_compiler
 
 
 @click.command("compile")
-@click.argument("source")
+@click.argument("source", shell_complete=cached_names.complete)
 @click.option(
     "-o",
     "--output",
@@ -32,6 +33,7 @@ def command(source: str, output: Path | None, **options: Any) -> None:
     from precast.compiler import compile
 
     if output is None and not storage.is_bundle(source):
-        raise click.UsageError("Missing option '-o' / '--output'.")
+        raise click.UsageError("Missing option '-o' / '--output'. To compile into the cache, use `precast pull`.")
+    source = cached_names.by_cache_name(source)
     with ending_as_interrupt():
         click.echo(compile(source, output or source, progress=True, **options))

@@ -1,5 +1,6 @@
 """`precast inspect`."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -7,10 +8,12 @@ from typing import TYPE_CHECKING
 import click
 import msgspec
 
+from precast.cli import cached_names
 from precast.cli.main import printable
 from precast.runtime.bundle import storage
 from precast.runtime.bundle.bundle import Bundle, StaleLibraryError, chosen_variant
 from precast.runtime.bundle.files import Contents
+from precast.runtime.bundle.hub_urls import read_hub_url
 from precast.runtime.bundle.manifest import CHAT_TEMPLATE, MANIFEST, TOKENIZER, CacheGroup, TensorFormat
 from precast.runtime.bundle.on_demand import has_compiler, require_compiler
 from precast.runtime.chat.dialects.learning import learn_dialect
@@ -25,24 +28,29 @@ if TYPE_CHECKING:
 
 
 @click.command("inspect")
-@click.argument("source")
+@click.argument("source", shell_complete=cached_names.complete)
 @click.option("--revision", metavar="REVISION", help="Branch, tag or commit of a Hugging Face model.")
+@click.option("--estimate", "anew", is_flag=True, help="Say what a model needs, even if it has cached bundles.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead: for a bundle, its whole manifest.")
-def command(source: str, revision: str | None, as_json: bool) -> None:
+def command(source: str, revision: str | None, anew: bool, as_json: bool) -> None:
     """Describe a bundle, or what a model would need.
 
-    SOURCE is a bundle, none of whose code is run, or a Hugging Face id, a folder, a config.json or a GGUF file.
-    For those, this says whether the model is supported, and its disk and memory at each --quant. No weights are
-    downloaded.
+    SOURCE is a bundle or a cached model, none of whose code is run. Of any other Hugging Face id, a folder, a
+    config.json or a GGUF file, this says whether the model is supported, and its disk and memory at each --quant.
+    No weights are downloaded.
     """
+    if not (anew or revision or os.path.lexists(source)):
+        source = str(cached_names.find_bundle(source) or source)
     if not storage.is_bundle(source):
         require_compiler(f"'{source}' is not a bundle, and this")
         from precast.compiler.estimate import estimate
 
-        found = estimate(source, revision)
+        found = estimate(*read_hub_url(source, revision))
         lines = (f"{label:<15}{printable(value)}" for label, value in _describe_source(found))
         click.echo(msgspec.json.format(msgspec.json.encode(found), indent=1) if as_json else "\n".join(lines))
         return
+    if anew:
+        raise click.UsageError(f"{source} is a bundle. Leave out --estimate.")
     contents = Contents(source)
     contents.require_weights(None, revision, None)
     if as_json:

@@ -3,15 +3,17 @@
 import os
 import shlex
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 import click
 
+from precast.cli import cached_names
 from precast.runtime.bundle import storage
 from precast.runtime.bundle.files import Contents
+from precast.runtime.bundle.hub_urls import read_hub_url
 from precast.runtime.bundle.manifest import KVType, Manifest, Quantization, Split
 from precast.runtime.bundle.on_demand import compile_into_cache, has_compiler
 from precast.runtime.device.gpu.presence import runs_as, spell_out
@@ -113,7 +115,7 @@ def compile_options(command: Command) -> Command:
 
 def model_options(command: Command) -> Command:
     """Add MODEL and the compile flags. The command hands them all to `resolve_model`."""
-    return click.argument("model")(compile_options(command))
+    return click.argument("model", shell_complete=cached_names.complete)(compile_options(command))
 
 
 def resolve_model(
@@ -130,8 +132,15 @@ def resolve_model(
     text_only: bool = False,
     gpu_layers: int | None = None,
     cpu_experts: bool = False,
+    refresh: bool = False,
+    decoder_only: Sequence[str] = (),
 ) -> Path:
-    """Return the path of a bundle, compiling a source into the user's cache first where that is needed."""
+    """Return the path of a bundle, compiling a source into the user's cache first where that is needed.
+
+    `refresh` asks the hub whether the source has changed. `decoder_only` names the arguments to leave out if the source
+    proves to be an encoder.
+    """
+    model, revision = read_hub_url(cached_names.by_cache_name(model), revision)
     target = target and spell_out(target)
     split: dict[str, Any] = {"gpu_layers": gpu_layers, "cpu_experts": cpu_experts}
     split = split if gpu_layers is not None or cpu_experts else {}
@@ -163,14 +172,15 @@ def resolve_model(
 
     options: dict[str, Any] = {"quant": quant, "kv_dtype": kv_dtype, "revision": revision, "calibration": calibration}
     options |= {"lora": lora, "long_context": long_context, "mmproj": mmproj, "text_only": text_only}
-    if has_compiler() and not (adapters or split) and target in (None, "native"):
+    if has_compiler() and not (adapters or split or refresh) and target in (None, "native"):
         from precast.compiler.cache import Recipe
 
         # The child would find it too, but starting one takes a good part of a warm start.
         if found := Recipe(model, **options).find():
             return found
+    options |= {"adapters": adapters, "target": target, "refresh": refresh, "decoder_only": decoder_only}
     with ending_as_interrupt():
-        return compile_into_cache(model, adapters=adapters, target=target, **split, **options)
+        return compile_into_cache(model, **split, **options)
 
 
 def _has_split(manifest: Manifest, gpu_layers: int | None, cpu_experts: bool) -> bool:

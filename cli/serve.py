@@ -12,6 +12,7 @@ from typing import Any
 
 import click
 
+from precast.cli import cached_names
 from precast.cli.engine_options import engine_flags
 from precast.cli.main import printable
 from precast.cli.options import compile_options, trust_option
@@ -77,7 +78,7 @@ def _read_config(context: click.Context, option: click.Parameter, path: Path | N
 
 
 @click.command("serve", cls=VariableCommand)
-@click.argument("models", metavar="[[NAME=]MODEL]...", nargs=-1)
+@click.argument("models", metavar="[[NAME=]MODEL]...", nargs=-1, shell_complete=cached_names.complete)
 @click.option(
     "--config",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
@@ -180,7 +181,7 @@ def command(
     ray_address: str | None,
     **flags: Any,
 ) -> None:
-    """Serve models over OpenAI's and Anthropic's HTTP APIs, with a chat page.
+    """Serve models over OpenAI's, Anthropic's and Ollama's HTTP APIs, with a chat page.
 
     A request's `model` chooses among several, which load at first use. With no MODEL, the cached ones are offered.
     Sampling flags are defaults, for requests that leave them out. Every flag has a variable, such as PRECAST_PORT.

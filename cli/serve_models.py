@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from precast.cli import cached_names
 from precast.cli.engine_options import take_settings
 from precast.cli.main import printable
 from precast.cli.options import resolve_model
@@ -18,16 +19,17 @@ from precast.cli.variables import key_of, path_from, read_table
 from precast.runtime.bundle import storage
 from precast.runtime.bundle.bundle import Bundle, chosen_variant
 from precast.runtime.bundle.files import Contents
+from precast.runtime.bundle.hub_urls import is_hub_url
 from precast.runtime.bundle.manifest import Manifest
-from precast.runtime.bundle.on_demand import has_compiler
 from precast.runtime.errors import BundleError, PrecastError, SettingsError
 from precast.server.loading import LocalLoader, Machine, ModelSpec
 from precast.server.registry import Entry
 from precast.server.served import Card
 
+_DECODER_COMPILE_FLAGS = ("kv_dtype", "calibration", "long_context", "mmproj", "gpu_layers", "cpu_experts")
 _DECODER_FLAGS = (
     *("kv_cache_tokens", "max_batch_tokens", "cache_reuse", "prompt_cache", "prompt_cache_gb", "draft", "device"),
-    *("chat_template", "kv_dtype", "long_context", "mmproj", "gpu_layers", "cpu_experts"),
+    *("chat_template", *_DECODER_COMPILE_FLAGS),
 )
 """Given to several models at once, these pass over the encoders."""
 
@@ -43,7 +45,7 @@ class Listed:
 
 def from_argument(word: str) -> Listed:
     name, equals, source = word.partition("=")
-    if not equals or os.path.exists(word):  # noqa: PTH110 (Path's method raises on a name that is too long)
+    if not equals or os.path.lexists(word) or is_hub_url(word):
         return Listed(word, other_names=[word])
     if not (name and source):
         raise click.UsageError(f"{word!r} is neither a path nor NAME=MODEL.")
@@ -74,18 +76,15 @@ def from_cache() -> list[Listed]:
     """List the cached bundles that open as they are. Those that share a name get the cache's names for them."""
     found = {}
     adapters: set[str] = set()
-    if has_compiler():
-        from precast.compiler import cache
-
-        for entry in cache.entries():
-            try:
-                manifest = Bundle(Contents(entry.path), chosen_variant()).manifest
-                if taken := adapters & {each.name for each in manifest.adapters}:
-                    raise BundleError(f"Another bundle has an adapter named {min(taken)!r} too.")
-                adapters |= {each.name for each in manifest.adapters}
-                found[entry] = manifest.name
-            except BundleError as error:
-                click.echo(printable(f"Left out {entry.path.name}: {error}"), err=True)
+    for entry in cached_names.entries():
+        try:
+            manifest = Bundle(Contents(entry.path), chosen_variant()).manifest
+            if taken := adapters & {each.name for each in manifest.adapters}:
+                raise BundleError(f"Another bundle has an adapter named {min(taken)!r} too.")
+            adapters |= {each.name for each in manifest.adapters}
+            found[entry] = manifest.name
+        except BundleError as error:
+            click.echo(printable(f"Left out {entry.path.name}: {error}"), err=True)
     if not found:
         raise click.UsageError("Give a MODEL. There is no cached one to offer.")
     counts = Counter(found.values())
@@ -93,18 +92,26 @@ def from_cache() -> list[Listed]:
         Listed(
             str(entry.path),
             {"alias": name if counts[name] == 1 else entry.path.name},
-            [entry.path.name, *([origin.source] if (origin := entry.origin) else ())],
+            [entry.path.name, *(_spellings(origin.source) if (origin := entry.origin) else ())],
         )
         for entry, name in found.items()
     ]
 
 
+def _spellings(source: str) -> list[str]:
+    """Ollama's clients name a model of the hub by its address."""
+    return [source] if Path(source).is_absolute() else [source, f"hf.co/{source}"]
+
+
 def resolve(listed: Listed, shared_flags: Mapping[str, Any], alone: bool) -> ModelSpec:
     """Download and compile what a model needs, so that no request ever has to."""
     flags = {**shared_flags, **listed.own_flags}
-    if not alone and storage.is_bundle(listed.source):
-        flags = {**_suited(shared_flags, Contents(listed.source).manifest), **listed.own_flags}
-    path = resolve_model(listed.source, **_split(flags)[1])
+    decoder_only = []
+    if not alone and (known := _known_manifest(listed.source)):
+        flags = {**_suited(shared_flags, known), **listed.own_flags}
+    elif not alone:
+        decoder_only = [name for name in _DECODER_COMPILE_FLAGS if name not in listed.own_flags]
+    path = resolve_model(listed.source, decoder_only=decoder_only, **_split(flags)[1])
     manifest = Contents(path).manifest
     if not alone:
         flags = {**_suited(shared_flags, manifest), **listed.own_flags}
@@ -169,6 +176,16 @@ def _split(given: Mapping[str, Any]) -> tuple[ModelSpec, dict[str, Any]]:
         trust_special_tokens=flags.pop("trust_special_tokens"),
     )
     return spec, flags
+
+
+def _known_manifest(source: str) -> Manifest | None:
+    """Return the manifest of a bundle, or of any that was compiled from a source."""
+    if storage.is_bundle(source := cached_names.by_cache_name(source)):
+        return Contents(source).manifest
+    for entry in cached_names.of_source(source):
+        with suppress(BundleError):
+            return Contents(entry.path).manifest
+    return None
 
 
 def _suited(shared_flags: Mapping[str, Any], manifest: Manifest) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from precast.models.config import ConfigError
 from precast.runtime.bundle import storage
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.bundle.files import Contents, weights_header
+from precast.runtime.bundle.hub_urls import read_hub_url
 from precast.runtime.bundle.manifest import (
     ABI_VERSION,
     ADAPTERS,
@@ -86,6 +87,7 @@ def compile(
     neither, a bundle keeps the split that it has.
     """
     require_choices(quant, kv_dtype)
+    source, revision = read_hub_url(source, revision)
     output, report, start = Path(output), Progress(progress), time.monotonic()
     dump_ir = None if dump_ir is None else Path(dump_ir)
     packed = output.suffix == ".precast" or (output.is_file() and storage.is_bundle(output))

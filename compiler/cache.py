@@ -65,6 +65,15 @@ class Entry:
             return None
 
     @property
+    def origins(self) -> list[Origin]:
+        """Its origin, and then that of the entry whose weights it was built around, if it was."""
+        if (origin := self.origin) is None:
+            return []
+        inner = Entry(Path(origin.source))
+        below = inner.origin if inner.path.parent == self.path.parent.resolve() else None
+        return [origin, below] if below else [origin]
+
+    @property
     def record(self) -> Path:
         return self.path.with_name(f"{self.path.name}.json")
 
@@ -134,6 +143,8 @@ class Recipe:
     gpu_layers: int | None = None
     cpu_experts: bool = False
     root: Path | None = None
+    commit: str | None = None
+    """The source's latest on the hub, which then counts in place of the one that was last downloaded."""
 
     def find(self) -> Path | None:
         """Return the bundle, unless it is missing or stale."""
@@ -166,7 +177,8 @@ class Recipe:
         source, revision, lora = self.source, self.revision, self.lora
         adapter: tuple[str | None, str | None] = (None, None) if lora is None else (_location(lora), _state(lora, None))
         named = {name: (_location(each), _state(each, None)) for name, each in (self.adapters or {}).items()}
-        state, tower = _state(source, revision), _disk_state(Path(self.mmproj)) if self.mmproj else None
+        state = self.commit or _state(source, revision)
+        tower = _disk_state(Path(self.mmproj)) if self.mmproj else None
         origin = Origin(_location(source), revision, self._text, state, compiler_fingerprint(), *adapter)
         return replace(origin, adapters=named, mmproj_state=tower)
 
@@ -210,11 +222,16 @@ def cached_bundle(
         with entry.held(progress):
             if found := recipe.find():
                 return found
-            before = recipe.origin()
+            before, earlier = recipe.origin(), entry.record.read_bytes()
             entry.record.write_bytes(b"")
             if not _is_sound(entry, recipe.target):
                 shutil.rmtree(entry.path, ignore_errors=True)
-            build(entry.path)
+            try:
+                build(entry.path)
+            except BaseException:
+                # A build that fails leaves the old bundle, which a failed `pull` must not cost its user.
+                entry.record.write_bytes(earlier)
+                raise
             # A download is known only afterwards, and a folder may have been changed during the compile.
             after = recipe.origin()
             adapter_state = (after if recipe.lora is not None and is_hub_id(recipe.lora) else before).adapter_state

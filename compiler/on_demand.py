@@ -1,17 +1,20 @@
 """The child process of `runtime/bundle/on_demand.py`: finds or compiles a source's bundle in the user's cache.
 
-Its argument is a JSON object of `compile`'s arguments. On stdout it answers with the bundle's path, or a refusal.
+Its argument is a JSON object of `answer`'s arguments. On stdout it answers with the bundle's path, or a refusal.
 """
 
 import json
 import os
 import signal
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import precast.compiler
 from precast.compiler.cache import Recipe, cached_bundle
+from precast.compiler.checkpoints import is_hub_id, open_checkpoint
+from precast.compiler.checkpoints.snapshots import set_downloaded_commit
 from precast.compiler.options import require_split
 from precast.compiler.progress import Progress
 from precast.runtime.bundle import storage
@@ -22,9 +25,41 @@ _AROUND_THE_WEIGHTS = ("adapters", "target", "gpu_layers", "cpu_experts")
 """The weights are an entry of their own, which each choice of these is built around."""
 
 
+def answer(
+    source: str, progress: bool, refresh: bool = False, decoder_only: Sequence[str] = (), **options: Any
+) -> Path:
+    """`options` are those of `compile`. An encoder passes over the ones named in `decoder_only`."""
+    if any(_is_given(options.get(name)) for name in decoder_only):
+        from precast.compiler.sources import is_encoder
+
+        if is_encoder(open_checkpoint(source, options.get("revision"), Progress(progress))):
+            options = {name: value for name, value in options.items() if name not in decoder_only}
+    return (_pull if refresh else bundle_for)(source, progress, **options)
+
+
+def _pull(source: str, progress: bool, **options: Any) -> Path:
+    """The branch moves in the hub's cache only once the new bundle is there. Until then, the old one is not stale."""
+    from precast.compiler.checkpoints.hub import latest_commit
+    from precast.compiler.checkpoints.lora import Adapter
+
+    name, revision = source.partition(":")[0], options.get("revision")
+    commit = latest_commit(name, revision) if is_hub_id(source) else None
+    for adapter in filter(is_hub_id, (options.get("lora") or "", *(options.get("adapters") or {}).values())):
+        Adapter(adapter, Progress(progress))
+    if commit is None or commit == revision:
+        return bundle_for(source, progress, **options)
+    bundle = bundle_for(source, progress, commit=commit, **options)
+    set_downloaded_commit(name, revision, commit)
+    return bundle
+
+
+def _is_given(value: object) -> bool:
+    return bool(value) or type(value) is int
+
+
 def bundle_for(source: str, progress: bool, **options: Any) -> Path:
     given = {name: options.pop(name, None) for name in _AROUND_THE_WEIGHTS}
-    around = {name: value for name, value in given.items() if value or type(value) is int}
+    around = {name: value for name, value in given.items() if _is_given(value)}
     if storage.is_bundle(source):
         around |= {name: options[name] for name in ("text_only", "mmproj") if options.get(name)}
     elif around not in ({}, {"target": "native"}):
@@ -34,10 +69,13 @@ def bundle_for(source: str, progress: bool, **options: Any) -> Path:
         # The copy stays on this machine, so one CPU variant is enough.
         target = Contents(source).manifest.target
         options = {"target": "native" if target.device == "cpu" else target.name} | around
+    commit = options.pop("commit", None)
+    pinned = options | ({"revision": commit} if commit else {})
     return cached_bundle(
         source,
-        lambda output: precast.compiler.compile(source, output, progress=progress, **options),
+        lambda output: precast.compiler.compile(source, output, progress=progress, **pinned),
         progress=Progress(progress),
+        commit=commit,
         **options,
     )
 
@@ -64,13 +102,13 @@ def _interrupt(*_: object) -> None:
 def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
-    with os.fdopen(os.dup(1), "w") as answer:
+    with os.fdopen(os.dup(1), "w") as reply:
         # Whatever a library prints must not be taken for the answer.
         os.dup2(2, 1)
         try:
-            json.dump({"bundle": os.fspath(bundle_for(**json.loads(sys.argv[1])))}, answer)
+            json.dump({"bundle": os.fspath(answer(**json.loads(sys.argv[1])))}, reply)
         except (PrecastError, OSError) as error:
-            json.dump({"refusal": str(error)}, answer)
+            json.dump({"refusal": str(error)}, reply)
 
 
 if __name__ == "__main__":

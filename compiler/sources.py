@@ -333,7 +333,7 @@ def open_source(
     chosen = choose_calibration(quant, calibration)
     adapter = None if lora is None else Adapter(lora, progress)
     checkpoint = open_checkpoint(source, revision, progress)
-    if isinstance(checkpoint, EncoderRepository) or RECIPE in checkpoint.config:
+    if is_encoder(checkpoint):
         if isinstance(chosen, Path):
             raise CompileError(f"{source} is an encoder, whose weights are not calibrated. Leave out --calibration.")
         if adapter or long_context or mmproj:
@@ -341,6 +341,7 @@ def open_source(
         if isinstance(checkpoint, EncoderRepository):
             return OnnxSource(checkpoint, quant)
         return EncoderSource(cast("EncoderCheckpoint | GGUFCheckpoint", checkpoint), quant, progress)
+    assert not isinstance(checkpoint, EncoderRepository)
     merged = MergedCheckpoint(checkpoint, adapter) if adapter else checkpoint
     opened: CheckpointSource
     find: Callable[[], SavedTower | None]
@@ -360,6 +361,10 @@ def open_source(
     if not text_only and not (adapter and adapter.skipped):
         opened.sight = Sight(find, quant, required=mmproj is not None)
     return _with_context(opened, long_context)
+
+
+def is_encoder(checkpoint: Checkpoint | EncoderRepository) -> bool:
+    return isinstance(checkpoint, EncoderRepository) or RECIPE in checkpoint.config
 
 
 def _for_text(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from precast.runtime.bundle import storage
 from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.bundle.hub_urls import is_hub_url, read_hub_url
 from precast.runtime.bundle.on_demand import compile_into_cache
 from precast.runtime.chat.images import ImageReader
 from precast.runtime.chat.infill import Infiller
@@ -363,7 +364,7 @@ def _blaming(index: int | None) -> Iterator[None]:
 
 def _bundle_of(path: str | os.PathLike[str], adapters: Mapping[str, str | os.PathLike[str]] | None = None) -> Path:
     """Return a bundle's path, compiling a checkpoint or a model of the hub first. A bare word is never looked up."""
-    may_be_on_hub = isinstance(path, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(:.+)?", path)
+    may_be_on_hub = is_hub_url(path) or (isinstance(path, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(:.+)?", path))
     if not isinstance(adapters, Mapping | None):
         raise SourceError(f"adapters must be a dict from names to folders or hub ids, not {adapters!r:.80}.")
     # A `Path` is never an id of the hub.
@@ -373,6 +374,7 @@ def _bundle_of(path: str | os.PathLike[str], adapters: Mapping[str, str | os.Pat
     if (storage.is_bundle(path) and not named) or not (os.path.lexists(path) or may_be_on_hub):
         return Path(path)
     try:
-        return compile_into_cache(path, adapters=named)
+        source, revision = read_hub_url(path)
+        return compile_into_cache(source, revision=revision, adapters=named)
     except CompileError as error:
         raise SourceError(str(error)) from None

@@ -25,9 +25,7 @@ FAILURES = (errors.HTTPError, errors.XetDownloadError, OSError)  # type: ignore[
 def open_repository(name: str, revision: str | None, progress: Progress) -> Repository:
     """Ask the hub for the current commit. Where it does not answer, an earlier download serves."""
     try:
-        info = huggingface_hub.model_info(name, revision=revision, timeout=PATIENCE_SECONDS)
-    except errors.HFValidationError as error:
-        raise CompileError(f"'{name}' is neither a folder nor a Hugging Face id. {error}") from None
+        info = _ask(name, revision)
     except FAILURES as error:
         snapshot = downloaded_snapshot(name, revision)
         if snapshot is None or isinstance(error, errors.RevisionNotFoundError):
@@ -40,6 +38,22 @@ def open_repository(name: str, revision: str | None, progress: Progress) -> Repo
     repository = HubRepository(name, revision, {file.rfilename for file in info.siblings or ()}, progress)
     repository.gguf_architecture = (info.gguf or {}).get("architecture")
     return repository
+
+
+def latest_commit(name: str, revision: str | None) -> str | None:
+    if constants.HF_HUB_OFFLINE:
+        raise CompileError(f"The hub cannot be asked about {name}, because HF_HUB_OFFLINE is set. Unset it.")
+    try:
+        return _ask(name, revision).sha
+    except FAILURES as error:
+        raise _explain(error, name, revision) from None
+
+
+def _ask(name: str, revision: str | None) -> huggingface_hub.ModelInfo:
+    try:
+        return huggingface_hub.model_info(name, revision=revision, timeout=PATIENCE_SECONDS)
+    except errors.HFValidationError as error:
+        raise CompileError(f"'{name}' is neither a folder nor a Hugging Face id. {error}") from None
 
 
 class HubRepository:

@@ -19,6 +19,14 @@ def downloaded_commit(name: str, revision: str | None) -> str | None:
         return None
 
 
+def set_downloaded_commit(name: str, revision: str | None, commit: str) -> None:
+    """Point a branch or tag at a commit, which a download of that commit by its hash does not do."""
+    if _folder(name).is_dir() and downloaded_commit(name, revision) != commit:
+        ref = _folder(name) / "refs" / (revision or "main")
+        ref.parent.mkdir(parents=True, exist_ok=True)
+        ref.write_text(commit)
+
+
 def downloaded_snapshot(name: str, revision: str | None) -> Path | None:
     commit = downloaded_commit(name, revision) or revision
     snapshot = _folder(name) / "snapshots" / (commit or "")

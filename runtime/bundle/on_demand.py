@@ -28,7 +28,8 @@ def require_compiler(subject: str = "This") -> None:
 def compile_into_cache(source: str | os.PathLike[str], *, progress: bool = True, **options: object) -> Path:
     """Return a source's bundle in the user's cache, which is compiled only if it is missing or stale.
 
-    `options` are those of `compile`. For a source that is a bundle, this is a copy with libraries for this release.
+    `options` are those of `answer` in `compiler/on_demand.py`. For a source that is a bundle, this is a copy with
+    libraries for this release.
     """
     needs = "Adapters are compiled into a bundle" if options.get("adapters") else f"'{source}' is not a bundle"
     if options.get("target") or "gpu_layers" in options:

@@ -26,7 +26,7 @@ def precast(*arguments):
 
 def test_every_command_has_help():
     names = re.findall(r"^  (\w+)  ", precast("--help").stdout, re.MULTILINE)
-    assert names == ["run", "serve", "batch", "compile", "pack", "check", "inspect", "bench", "compare", "cache"]
+    assert " ".join(names) == "run serve batch pull list rm compile export pack check inspect bench compare cache"
     assert all(precast(name, "--help").exit_code == 0 for name in names)
 
 
