@@ -10,7 +10,7 @@ from precast.compiler.kernels.backend import Backend
 from precast.compiler.kernels.cpu import instructions
 from precast.compiler.kernels.cpu.backend import cpu_backend
 from precast.compiler.kernels.cpu.instructions import InstructionSet
-from precast.compiler.kernels.gpu.backend import GPU_BACKEND
+from precast.compiler.kernels.gpu.backend import gpu_backend
 from precast.runtime.device.gpu.presence import spell_out
 from precast.runtime.errors import CompileError
 from precast.runtime.host import processor
@@ -48,7 +48,7 @@ class TargetSpec:
         return (self.system, self.architecture) == (processor.system(), processor.architecture())
 
     def backend(self, variant: Variant) -> Backend:
-        return cpu_backend(variant.instructions) if self.device == "cpu" else GPU_BACKEND
+        return cpu_backend(variant.instructions) if self.device == "cpu" else gpu_backend(self.device)
 
     def for_cpu_part(self) -> "TargetSpec":
         """Give a GPU's target this processor's best kernels, since a split is chosen for the machine at hand."""

@@ -21,6 +21,7 @@ from tvm.tirx import compilation_pipeline
 
 from precast.compiler.codegen import nvcc
 from precast.compiler.codegen.link import link
+from precast.compiler.kernels.gpu.builder import with_attributes
 from precast.compiler.kernels.gpu.weights import tables
 from precast.compiler.targets import TargetSpec
 from precast.runtime.errors import CompileError
@@ -51,7 +52,7 @@ def export(generate: Callable[[str], Any], target: TargetSpec, output: Path, dum
             (dump / name).write_bytes(data)
 
     def complete(source: str) -> str:
-        return primitives + tables(source) + source
+        return primitives + tables(source) + with_attributes(source)
 
     def complete_metal(source: str, *_target: Any) -> tuple[str, str]:
         metal_sources.append(source)

@@ -51,6 +51,10 @@ class PageLayout(PageShape):
         return round_up(self.head_size, 16)
 
     @property
+    def value_size(self) -> int:
+        return self.latent or self.head_size
+
+    @property
     def sides(self) -> int:
         """Keys and values, or keys alone."""
         return 1 if self.latent else 2

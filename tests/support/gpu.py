@@ -16,6 +16,9 @@ import tvm
 from precast.compiler import compile, targets
 from precast.compiler.codegen import nvcc
 from precast.compiler.codegen.library import export
+from precast.compiler.kernels.gpu.attention import parts_shape
+from precast.compiler.kernels.gpu.instructions import INSTRUCTIONS
+from precast.compiler.kernels.layouts import PageLayout
 from precast.runtime.device.gpu import cuda
 from precast.runtime.device.gpu.device import Device
 from precast.runtime.device.library import NativeLibrary
@@ -61,6 +64,10 @@ class Gpu:
         self_test.LONG_TOKENS = 2
         return cls(kind, "cuda:sm_90" if kind == "cuda" else "metal", True)
 
+    @property
+    def instructions(self):
+        return INSTRUCTIONS[self.kind]
+
     @contextlib.contextmanager
     def compiling(self, with_nvcc):
         """Have what the compiler builds meanwhile run here."""
@@ -105,6 +112,12 @@ def runner(target, kernel_named):
         return [each.read() if hasattr(each, "read") else each for each in given]
 
     return run
+
+
+def attention_parts(op, room=None):
+    """The first output of an `Attend`. With room for one part, no blocks share a tile."""
+    rows, width = parts_shape(PageLayout(**vars(op.layout)), op.heads)
+    return unset(room or rows, width)
 
 
 def unset(*shape, dtype=np.float32):

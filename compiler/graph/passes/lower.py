@@ -71,7 +71,7 @@ class _Lowering:
         scalars = [relax.prim_value(node.op.layer)] if hasattr(node.op, "layer") else []
         operands, types = relax.Tuple([*inputs, *scalars]), [tensor.ty for tensor in node.outputs]
         if node.op.in_place:
-            return relax.call_tir_inplace(self.kernels[recipe], operands, 0, types)
+            return relax.call_tir_inplace(self.kernels[recipe], operands, [0] + [-1] * (len(types) - 1), types)
         return relax.call_tir(self.kernels[recipe], operands, types)
 
 

@@ -10,6 +10,7 @@ from tvm.relax import transform
 
 from precast.compiler.formats import order_name
 from precast.compiler.graph.passes.adapt import add_adapters, is_adapted
+from precast.compiler.graph.passes.attention import fuse_heads, tile_attention
 from precast.compiler.graph.passes.fusion import fuse_epilogues, fuse_norm_and_quantize, merge_projections
 from precast.compiler.graph.passes.graph import graph_pass
 from precast.compiler.graph.passes.lower import Host, lower_to_kernels
@@ -17,7 +18,7 @@ from precast.compiler.graph.passes.place import on_one_side, place_on_devices, p
 from precast.compiler.graph.passes.quantize import Formats, quantize_activations
 from precast.compiler.graph.passes.reorder import reorder_inputs
 from precast.compiler.graph.passes.select_rows import select_rows_early
-from precast.compiler.graph.passes.split import split_attention, split_latent_attention, split_summaries
+from precast.compiler.graph.passes.split import split_summaries
 from precast.compiler.graph.passes.workspace import pass_in_workspace
 from precast.compiler.kernels.backend import Backend
 from precast.runtime.bundle.manifest import Tensor
@@ -71,7 +72,7 @@ def _rewrites(formats: Formats, backend: Backend) -> list[tuple[Any, ...]]:
         (fuse_norm_and_quantize,),
         (fuse_epilogues, formats),
         (merge_projections, formats),
-        *([(split_attention,), (split_latent_attention,), (split_summaries,)] if backend.on_gpu else []),
+        *([(fuse_heads,), (tile_attention,), (split_summaries,)] if backend.on_gpu else []),
     ]
 
 

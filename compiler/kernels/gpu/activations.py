@@ -58,3 +58,15 @@ def write_halves(thread: Thread, read: Reader, width: int, row: Pointer) -> None
             (row + 2 * RUN * run + 4 * number).store(pair)
     with builder.when(equal(thread.index, 0)):
         (row + scale_offset(width)).store(exponent << word(_MANTISSA_BITS))
+
+
+def write_unscaled(row: Pointer, column: Expr, value: Expr) -> None:
+    """Write one value of a row that is known to fit f16. One thread must also `finish_unscaled` it."""
+    place = column + (column & 1) - (column >> 1 & 1)
+    (row + 2 * place).store(pair_of(value, 0), 2)
+
+
+def finish_unscaled(row: Pointer, width: int) -> None:
+    with row.builder.loop(-width % GROUP) as spare:
+        write_unscaled(row, width + spare, real(0))
+    (row + scale_offset(width)).store(real(1))

@@ -1,23 +1,25 @@
 """A mixture of experts: planning a step's choices, multiplying by the chosen ones only, and mixing the results.
 
-A product is summed as in `linear.py`, so it does not depend on the other tokens of its expert. The host never learns
+A product is summed as in `products.py`, so it does not depend on the other tokens of its expert. The host never learns
 which experts were chosen: it launches as many blocks as there could be runs, and the spare ones return at once.
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
-from precast.compiler.formats import TILE_ROWS, Packing
+from precast.compiler.formats import Packing
 from precast.compiler.kernels.builder import Expr, PrimFunc, pieces, quotient, remainder, size, smaller
 from precast.compiler.kernels.gpu import activations
 from precast.compiler.kernels.gpu.builder import Builder, Pointer
-from precast.compiler.kernels.gpu.linear import TILE_TOKENS, WARPS, BlockShape, Products
+from precast.compiler.kernels.gpu.instructions import Instructions
 from precast.compiler.kernels.gpu.primitives import equal, fma, integer, real, select, wide
-from precast.compiler.kernels.gpu.weights import RUN
+from precast.compiler.kernels.gpu.products import TILE_TOKENS, BlockShape, Panel, Products
 from precast.compiler.kernels.layouts import ExpertTensors, Plan
 from precast.models.ops import Experts, plan_width, slot_width
 
 RUN_CHOICES = 32
-_FEW, _MANY = BlockShape(1, 1, 1, 2400, 2), BlockShape(TILE_TOKENS + 1, 2, RUN_CHOICES // TILE_TOKENS, 1200, 1)
+WARPS = 8
+_SEVERAL = BlockShape("split", TILE_TOKENS + 1, 2, RUN_CHOICES, bytes_ahead=1200)
 """A token chooses an expert at most once, so a run is never longer than the step."""
 
 
@@ -52,13 +54,13 @@ def plan_experts(experts: int, chosen: int) -> PrimFunc:
     return builder.finish()
 
 
-def experts(packings: Sequence[Packing], op: Experts) -> PrimFunc:
-    return _Generator(packings, op).generate()
+def experts(instructions: Instructions, packings: Sequence[Packing], op: Experts) -> PrimFunc:
+    return _Generator(instructions, packings, op).generate()
 
 
 class _Generator(Products):
-    def __init__(self, packings: Sequence[Packing], op: Experts) -> None:
-        super().__init__(packings, op.epilogue)
+    def __init__(self, instructions: Instructions, packings: Sequence[Packing], op: Experts) -> None:
+        super().__init__(instructions, packings, op.epilogue)
         builder, tokens = self.builder, size("tokens")
         self.op, self.tokens, self.width = op, integer(tokens), slot_width(self.packing.rows)
         self.input_bytes = activations.row_bytes(op.input_width)
@@ -68,43 +70,34 @@ class _Generator(Products):
         self.outputs = builder.tensor("outputs", (tokens, op.chosen * self.width), "float32")
 
     def generate(self) -> PrimFunc:
-        with self.builder.when(self.tokens < _MANY.fewest_tokens):
-            self.launch(_FEW)
-        with self.builder.when(self.tokens >= _MANY.fewest_tokens):
-            self.launch(_MANY)
+        self.by_size(self.tokens, self.shapes(_SEVERAL, RUN_CHOICES), self.launch)
         return self.builder.finish()
 
-    def launch(self, block: BlockShape) -> None:
-        builder, op, plan, tiles = self.builder, self.op, self.plan, max(block.tiles // self.layers, 1)
+    def launch(self, shape: BlockShape) -> None:
+        builder, op, plan = self.builder, self.op, self.plan
         choices = self.tokens * op.chosen
-        most_runs = smaller(choices, quotient(choices, RUN_CHOICES) + op.count)
+        most_runs, panels = smaller(choices, quotient(choices, RUN_CHOICES) + op.count), -(-self.width // shape.rows)
         with (
-            builder.launch(
-                most_runs, self.width // (tiles * TILE_ROWS), warps=WARPS, resident_blocks=block.resident_blocks
-            ) as thread,
+            builder.launch(most_runs, panels, warps=shape.warps, resident_blocks=shape.resident_blocks) as thread,
             builder.when(thread.x < plan.runs.integer()),
         ):
-            order, count = (
-                (plan.order + 4 * plan.run_starts.integer(thread.x)).pin(),
-                plan.run_lengths.integer(thread.x),
-            )
+            start, count = plan.run_starts.integer(thread.x), plan.run_lengths.integer(thread.x)
             expert = plan.run_experts.integer(thread.x)
-            offset = builder.let(wide(expert) * wide(self.packing.size))
-            loaders = [
-                self.open(thread, matrix + offset, thread.y * tiles + tile)
-                for matrix in self.tensors.weights
-                for tile in range(tiles)
-            ]
-            # Spare places of a tile repeat the last choice.
-            places = [smaller(tile * TILE_TOKENS + (thread.lane >> 2), count - 1) for tile in range(block.token_tiles)]
-            rows = [(self.operand(order.integer(place)) + 2 * RUN * (thread.lane & 3)).pin() for place in places]
-            sums = self.multiply(thread, loaders, rows, block.bytes_ahead)
-
-            def write(place: Expr, row: Expr, totals: list[Expr]) -> None:
-                with builder.when(place < count):
-                    self.write(expert, order.integer(place), thread.y * (tiles * TILE_ROWS) + row, totals)
-
-            self.gather(thread, sums, tiles * TILE_ROWS, write)
+            matrices = [(matrix + wide(expert) * wide(self.packing.size)).pin() for matrix in self.tensors.weights]
+            # Only a plain block can be shorter than a run.
+            with builder.loop(count) if shape.method == "plain" else nullcontext(0) as done:
+                order = (plan.order + 4 * (start + done)).pin()
+                panel = Panel(
+                    matrices,
+                    integer(self.width),
+                    builder.let(thread.y * shape.tiles),
+                    builder.let(smaller(count, shape.tokens)),
+                    lambda place: self.operand(order.integer(place)),
+                    lambda place, row, totals: self.finish(expert, order.integer(place), row, totals),
+                )
+                self.multiply(thread, shape, panel)
+                if shape.method == "plain":
+                    builder.barrier()
 
     def token_row(self, choice: Expr) -> Pointer:
         return self.inputs.at(quotient(choice, self.op.chosen) * self.input_bytes)
@@ -113,7 +106,7 @@ class _Generator(Products):
         slot = 0 if self.op.shared_input else remainder(choice, self.op.chosen)
         return self.token_row(choice).at(2 * self.op.input_slot * slot)
 
-    def write(self, expert: Expr, choice: Expr, row: Expr, totals: list[Expr]) -> None:
+    def finish(self, expert: Expr, choice: Expr, row: Expr, totals: list[Expr]) -> None:
         """Rows that pad a matrix are zeros, so the rest of a slot is zeros, or what the epilogue makes of them."""
         scale = (self.token_row(choice) + activations.scale_offset(self.op.input_width)).real()
         values = [self.builder.let(total * scale) for total in totals]

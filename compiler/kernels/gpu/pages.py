@@ -3,20 +3,23 @@
 Device memory starts with any bits, so nothing may depend on a slab's padding or on a slot that was never written.
 """
 
+import math
+from collections.abc import Sequence
+
+from tvm import tirx
+
 from precast.compiler.formats import GROUP
 from precast.compiler.kernels.builder import Expr, PrimFunc, quotient, remainder, size, smaller
 from precast.compiler.kernels.gpu.activations import Reader
-from precast.compiler.kernels.gpu.builder import Builder, Pointer, Thread
+from precast.compiler.kernels.gpu.builder import Array, Builder, Pointer, Thread
 from precast.compiler.kernels.gpu.functions import cos_and_sin
 from precast.compiler.kernels.gpu.primitives import (
     WARP,
     divide,
     equal,
-    field,
     floats_of,
     from_bits,
     integer,
-    is_nan,
     magnitude_bits,
     maximum,
     nearest,
@@ -25,7 +28,6 @@ from precast.compiler.kernels.gpu.primitives import (
     select,
     to_bits,
     wide,
-    word,
 )
 from precast.compiler.kernels.gpu.rope import rotated
 from precast.compiler.kernels.layouts import KEYS, PAGE_TOKENS, BaseSlab, PageLayout
@@ -47,11 +49,30 @@ class Slab(BaseSlab[Pointer]):
         return [self.start.builder.let(value) for value in values]
 
     def write(self, thread: Thread, side: int, slot: Expr, read: Reader) -> None:
+        self._store(thread, side, slot, thread.own_warp().hold(self.layout.head_size, read))
+
+    def append(self, warp: Thread, slot: Expr, sides: Sequence[Reader]) -> None:
+        """Write a key and any value. A value that attention could not multiply becomes zero, and its key NaN.
+
+        That reaches the tokens that see the position. Left in the value, it would reach those before it too.
+        """
+        builder, layout = warp.builder, self.layout
+        held, failed = [warp.hold(layout.head_size, read) for read in sides], builder.register(integer(0))
+        limit = to_bits(real(3e38 if layout.dtype == "bf16" else 65504))
+        with builder.unrolled(-(-layout.head_size // WARP)) as group:
+            is_value = group * WARP + warp.lane >= layout.head_size - layout.value_size
+            with builder.when(tirx.all(is_value, magnitude_bits(held[-1][group]) > limit)):
+                held[-1][group], failed.value = real(0), integer(1)
+        with builder.when(tirx.all(warp.across_lanes(failed.value, maximum) > 0, equal(warp.lane, 0))):
+            held[KEYS][0] = real(math.nan)
+        for side, values in enumerate(held):
+            self._store(warp, side, slot, values)
+
+    def _store(self, thread: Thread, side: int, slot: Expr, values: Array) -> None:
         """Round a head to the cache's type and store it, a group of 32 dimensions at a time."""
         builder, head_size = thread.builder, self.layout.head_size
-        with builder.loop(-(-head_size // WARP)) as group:
-            dimension = builder.let(smaller(group * WARP + thread.lane, head_size - 1))
-            value = builder.let(read(dimension))
+        with builder.unrolled(-(-head_size // WARP)) as group:
+            dimension, value = builder.let(smaller(group * WARP + thread.lane, head_size - 1)), values[group]
             if self.layout.scale_groups:
                 largest = from_bits(thread.across_lanes(magnitude_bits(value), maximum))
                 bits = integer(nearest(value * select(largest > real(1e-30), divide(127, largest), real(0))))
@@ -64,14 +85,7 @@ class Slab(BaseSlab[Pointer]):
 
 
 def _narrow(value: Expr, dtype: str) -> Expr:
-    if dtype == "float16":
-        return pair_of(value, 0)
-    if dtype == "bfloat16":
-        bits = to_bits(value)
-        rounded = (bits + word(0x7FFF) + field(bits, 16, 1)) >> word(16)
-        # A GPU's NaN has every low bit set, and would round to zero.
-        return select(is_nan(value), word(0x7FC0), rounded)
-    return value
+    return value if dtype == "float32" else pair_of(value, 0, dtype)
 
 
 class Pool:
@@ -98,12 +112,10 @@ def append(layout: PageLayout) -> PrimFunc:
     sides = [builder.tensor(("keys", "values")[side], shape, "float32") for side in range(layout.sides)]
     slots = builder.tensor("slots", (tokens,), "int32")
     layer = builder.scalar("layer")
-    with builder.launch(tokens, layout.heads, warps=len(sides)) as thread:
+    with builder.launch(tokens, layout.heads, warps=1) as thread:
         slab, slot = pool.locate(slots.integer(thread.x), layer * layout.heads + thread.y)
-        for side, source in enumerate(sides):
-            with builder.when(equal(thread.warp, side)):
-                head = source + 4 * layout.head_size * (thread.x * layout.heads + thread.y)
-                slab.write(thread, side, slot, head.real)
+        start = builder.let(4 * layout.head_size * (thread.x * layout.heads + thread.y))
+        slab.append(thread, slot, [(source + start).real for source in sides])
     return builder.finish()
 
 

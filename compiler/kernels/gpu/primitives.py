@@ -13,6 +13,7 @@ from tvm import tirx
 from precast.compiler.kernels.builder import Expr
 
 WARP = 32
+_SUFFIXES = {"float16": "", "bfloat16": "_bf16"}
 
 
 def call(dtype: str, name: str, *arguments: Expr) -> Expr:
@@ -98,6 +99,11 @@ def exp(x: Expr) -> Expr:
     return call("float32", "exponential", x)
 
 
+def exp2(x: Expr) -> Expr:
+    """To within two units in the last place, and exactly 1 at 0. Results below the normal range may be 0."""
+    return call("float32", "power_of_two", x)
+
+
 def log(x: Expr) -> Expr:
     return call("float32", "logarithm", x)
 
@@ -107,8 +113,8 @@ def nearest(x: Expr) -> Expr:
     return call("float32", "nearest", x)
 
 
-def pair_of(low: Expr, high: Expr) -> Expr:
-    return call("uint32", "pair_of", real(low), real(high))
+def pair_of(low: Expr, high: Expr, dtype: str = "float16") -> Expr:
+    return call("uint32", f"pair_of{_SUFFIXES[dtype]}", real(low), real(high))
 
 
 def floats_of(bits: Expr, dtype: str) -> list[Expr]:
@@ -149,15 +155,19 @@ def exchange(value: Expr, mask: int) -> Expr:
 
 
 def token_operand(pair: Expr, lane: Expr) -> Expr:
-    """Prepare a pair of activations for `multiply_tiles`. Every lane of the warp must take part."""
+    """Make a right-hand operand from pairs in which lane 4 * g + t has token g. Every lane must take part."""
     return call("uint32", "token_operand", pair, lane)
 
 
-def multiply_tiles(weights: Sequence[Sequence[Expr]], tokens: Sequence[Expr], sums: Expr) -> Any:
-    """Return the statement that adds 16 rows of weights times 8 tokens, over 16 columns, on a warp's matrix unit.
+def multiply_tiles(
+    left: Sequence[Sequence[Expr]], right: Sequence[Expr], sums: Expr, first: Expr = 0, dtype: str = "float16"
+) -> Any:
+    """Return the statement that adds a 16 by 16 matrix times a 16 by 8 one to four sums, on a warp's matrix unit.
 
-    The lane 4 * g + t gives two pairs of columns, chosen by t, for each of the two rows that g chooses, and the same
-    columns of token g. `sums` points to its first row's for the tokens 2t and 2t + 1, and then its second row's.
+    The lane 4 * g + t gives two pairs of columns, chosen by t, for each of the two rows that g chooses. `right` comes
+    from `token_operand` or `SharedPointer.operands`. From `sums[first]` on lie the lane's first row's sums for the
+    columns 2t and 2t + 1, and then its second row's.
     """
-    first, second = weights
-    return tirx.Evaluate(call("void", "multiply_tiles", first[0], second[0], first[1], second[1], *tokens, sums))
+    upper, lower = left
+    operands = upper[0], lower[0], upper[1], lower[1], *right
+    return tirx.Evaluate(call("void", f"multiply_tiles{_SUFFIXES[dtype]}", *operands, sums, integer(first)))

@@ -12,7 +12,8 @@ from tvm import tirx
 
 from precast.compiler.formats import round_up
 from precast.compiler.kernels.builder import Expr, PrimFunc, pieces, quotient, remainder, size, smaller
-from precast.compiler.kernels.gpu.builder import SHARED_BYTES, Array, Builder, Pointer, Thread
+from precast.compiler.kernels.gpu.builder import Array, Builder, Pointer, Thread
+from precast.compiler.kernels.gpu.instructions import METAL
 from precast.compiler.kernels.gpu.primitives import WARP, fma, real, select
 from precast.compiler.kernels.gpu.states import Slots
 from precast.compiler.kernels.layouts import StateLayout
@@ -51,7 +52,7 @@ class Recurrence(ABC):
         builder, slots = self.builder, Slots(self.builder, self.layout)
         outputs = builder.tensor("outputs", (self.tokens, self.heads * self.columns), "float32")
         warps = min(-(-self.columns // _WARP_COLUMNS), WARP // _WARP_COLUMNS)
-        blocks, tile = -(-self.columns // WARP), min(max(SHARED_BYTES // (4 * self.line), 1), _TILE_TOKENS)
+        blocks, tile = -(-self.columns // WARP), min(max(METAL.shared_bytes // (4 * self.line), 1), _TILE_TOKENS)
         with builder.launch(slots.sequences, self.heads * blocks, warps=warps) as thread, slots.open(thread.x) as turn:
             head = builder.let(quotient(thread.y, blocks))
             first_column = builder.let(remainder(thread.y, blocks) * WARP)

@@ -46,7 +46,7 @@ def rms_norm(width: int, epsilon: float, quantized: bool) -> PrimFunc:
     weights = builder.vector("weights", width)
 
     def row(thread: Thread) -> Reader:
-        return _normed(thread, (inputs + 4 * width * thread.x).real, weights.real, width, epsilon)
+        return normed(thread, (inputs + 4 * width * thread.x).real, weights.real, width, epsilon)
 
     return _write_rows(builder, tokens, width, quantized, row)
 
@@ -56,9 +56,9 @@ def head_norm(width: int, head_size: int, epsilon: float, weighted: bool = True)
     inputs = builder.tensor("inputs", (tokens, width), "float32")
     weight = builder.vector("weights", head_size).real if weighted else lambda _: real(1)
     outputs = builder.tensor("outputs", (tokens, width), "float32")
-    with builder.launch(tokens, width // head_size, warps=2) as thread:
+    with builder.launch(tokens, width // head_size, warps=1) as thread:
         start = builder.let(4 * (thread.x * width + thread.y * head_size))
-        read = _normed(thread, (inputs + start).real, weight, head_size, epsilon)
+        read = normed(thread, (inputs + start).real, weight, head_size, epsilon)
         with thread.share(head_size) as dimension:
             (outputs + start + 4 * dimension).store(read(dimension))
     return builder.finish()
@@ -74,13 +74,13 @@ def layer_norm(width: int, epsilon: float, quantized: bool) -> PrimFunc:
         with thread.share(width) as column:
             total.value += read(column)
         mean = builder.let(divide(thread.across_block(total.value, tirx.Add), width))
-        scaled = _normed(thread, lambda column: builder.let(read(column) - mean), weights.real, width, epsilon)
+        scaled = normed(thread, lambda column: builder.let(read(column) - mean), weights.real, width, epsilon)
         return lambda column: scaled(column) + biases.real(column)
 
     return _write_rows(builder, tokens, width, quantized, row)
 
 
-def _normed(thread: Thread, read: Reader, weight: Reader, width: int, epsilon: float) -> Reader:
+def normed(thread: Thread, read: Reader, weight: Reader, width: int, epsilon: float) -> Reader:
     builder = thread.builder
     squares = builder.register(real(0))
     with thread.share(width) as column:

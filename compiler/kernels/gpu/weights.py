@@ -31,6 +31,8 @@ PAIRS = ((0, 2), (1, 3), (4, 6), (5, 7))
 
 Decode = Callable[[], list[list[Expr]]]
 """Finishes what a load began. The two are apart so that many loads can be in flight before the first is used."""
+Load = Callable[[Expr, Pointer], Decode]
+"""Takes a group and its block: `Share.block`, or a copy of it."""
 
 
 @dataclass(frozen=True)
@@ -53,16 +55,16 @@ class Share:
         return self.span(group).at(within * self.packing.block_bytes).pin().at(self.packing.tile_header)
 
 
-def open_tile(share: Share) -> Callable[[Expr], Decode]:
+def open_tile(share: Share) -> Load:
     """Read a tile's header, and return the way to load one of its groups."""
     return _integers(share) if share.packing.quantized else _floats(share)
 
 
-def _floats(share: Share) -> Callable[[Expr], Decode]:
+def _floats(share: Share) -> Load:
     dtype, size = FLOAT_TYPES[share.packing.format], BITS[share.packing.format] // 8
 
-    def load(group: Expr) -> Decode:
-        start = share.block(group) + size * (RUN * TILE_ROWS * share.run + 2 * share.row_pair)
+    def load(group: Expr, block: Pointer) -> Decode:
+        start = block + size * (RUN * TILE_ROWS * share.run + 2 * share.row_pair)
         loaded = [(start + size * TILE_ROWS * column).words(size // 2) for column in range(RUN)]
         columns = [[value for bits in words for value in floats_of(bits, dtype)] for words in loaded]
         return lambda: [[pair_of(columns[low][row], columns[high][row]) for low, high in PAIRS] for row in range(2)]
@@ -70,13 +72,12 @@ def _floats(share: Share) -> Callable[[Expr], Decode]:
     return load
 
 
-def _integers(share: Share) -> Callable[[Expr], Decode]:
+def _integers(share: Share) -> Load:
     packing = share.packing
     row_factors = _load_factors(share, share.tile) if packing.format.row_factors else []
 
-    def load(group: Expr) -> Decode:
+    def load(group: Expr, block: Pointer) -> Decode:
         factors = _load_factors(share, share.span(group)) if packing.format.factor_columns else row_factors
-        block = share.block(group)
         header, words = _load_header(share, block), None
         if packing.grid:
             header, words = _expand_grid(share, block + packing.block_header, header)

@@ -8,10 +8,10 @@ from precast.models.ops import DECLARED
 from precast.runtime.errors import CompileError
 
 NO_KERNEL = {
-    "x86-64": {"summarize", "attend_splits", "merge_splits", "summarize_stretches", "merge_summaries"},
-    "metal": {"attention", "summarize", "log_softmax", "top_k"},
+    "x86-64": {"summarize", "attend", "prepare_heads", "project_heads", "summarize_stretches", "merge_summaries"},
+    "metal": {"attention", "latent_attention", "summarize", "log_softmax", "top_k"},
 }
-"""A GPU's passes replace the first two, and its summaries stand for the next two."""
+"""A GPU's passes replace the first three, and its summaries stand for the next two."""
 
 
 @pytest.mark.parametrize("name", NO_KERNEL)

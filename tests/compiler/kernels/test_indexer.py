@@ -9,7 +9,7 @@ from precast.compiler.kernels.gpu import attention as gpu_attention
 from precast.compiler.kernels.gpu import indexer as gpu_indexer
 from precast.compiler.kernels.layouts import PageLayout
 from precast.models.ops import Budget
-from support.gpu import PLACES, Gpu, unset
+from support.gpu import PLACES, Gpu, attention_parts, unset
 from support.kernels import Kernel
 
 LAYER, PAGES, INDEX_HEADS, PIECE = 1, 100, 5, 3
@@ -39,19 +39,17 @@ def on_cpu(shape):
 
 def on_gpu(gpu, shape):
     budget, group = SHAPES[shape]
-    heads = KV_HEADS * group
+    op = gpu_attention.Attend(LAYOUT, LAYER, KV_HEADS * group, 0.3, None, budget=budget)
     run = gpu.load(
         {
             "append": gpu_indexer.append_blocks(INDEX, budget.block_size),
             "pick": gpu_indexer.pick_blocks(INDEX, INDEX_HEADS, budget),
-            "attend": gpu_attention.attend_splits(LAYOUT, heads, 0.3, budget=budget),
-            "merge": gpu_attention.merge_splits(heads, HEAD_SIZE),
+            "attend": gpu_attention.attend(gpu.instructions, op),
         }
     )
 
     def attend(queries, *inputs):
-        parts = unset(len(queries), heads * gpu_attention.SPLITS * gpu_attention.part_size(HEAD_SIZE))
-        return run("merge", run("attend", queries, *inputs, parts)[-1], unset(*queries.shape))[-1]
+        return run("attend", queries, *inputs, attention_parts(op), unset(*queries.shape))[-1]
 
     return (
         lambda *inputs: run("append", *inputs)[0],
@@ -108,7 +106,7 @@ def test_picks_are_the_best_blocks_and_the_earliest_of_equals(kernels, ties):
     assert picks[0, :-1].tolist() == list(range(budget.blocks))
 
 
-def test_attention_reads_the_picked_blocks_and_no_others(kernels):
+def test_attention_reads_the_picked_blocks_and_no_others(kernels, place):
     (shape, _, _, attend), random = kernels, np.random.default_rng(1)
     (budget, group), (sequences, tokens) = SHAPES[shape], step(random)
     size, queries = budget.block_size, random.normal(size=(len(tokens), KV_HEADS, group, HEAD_SIZE))
@@ -120,8 +118,7 @@ def test_attention_reads_the_picked_blocks_and_no_others(kernels):
         own = [*sorted(random.permutation(whole)[: budget.blocks]), whole]
         row[: len(own)] = own
         seen = [at for block in own for at in range(block * size, (block + 1) * size) if at <= position]
-        # A GPU reads position 0 where it has nothing else to read, and gives it no weight.
-        for at in (0, *seen):
+        for at in seen:
             slabs = pool[sequences[2][sequence, at // 16], : 2 * KV_HEADS * LAYOUT.slab_bytes].view(np.float16)
             slabs = slabs.reshape(2, KV_HEADS, 2, -1)[LAYER]
             slabs[:, 0].reshape(KV_HEADS, -1, 16)[:, :HEAD_SIZE, at % 16] = cached[0, sequence, at]
@@ -130,4 +127,5 @@ def test_attention_reads_the_picked_blocks_and_no_others(kernels):
         weights = np.exp(0.3 * np.einsum("hgd,phd->hgp", query, keys))
         expected.append(np.einsum("hgp,phd->hgd", weights / weights.sum(-1, keepdims=True), values).ravel())
     found = attend(queries.reshape(len(tokens), -1).astype(np.float32), picks, pool, *sequences, LAYER)
-    np.testing.assert_allclose(found, expected, atol=5e-6)
+    # A GPU multiplies queries and weights in f16.
+    np.testing.assert_allclose(found, expected, atol=1e-3 if place else 5e-6)

@@ -25,6 +25,8 @@ from precast.runtime.host.tvm_runtime import load_runtime, runtime_library
 HERE = Path(__file__).parent
 SANITIZE = "EMULATED_SANITIZER"
 """Set this variable to build the kernels with AddressSanitizer, whose library must then be preloaded."""
+ROUNDS_ONCE = "EMULATED_ROUNDS_ONCE"
+"""Set this variable for a matrix unit that rounds a sum once, and not after each product."""
 DOES_NOTHING = "EMULATED_DOES_NOTHING"
 """Set this variable to 1 for a CUDA device that loads any machine code, runs none, and holds only zeros."""
 
@@ -108,14 +110,21 @@ def add_cuda_kernels(source, fatbin):
 
 def _call_instruction(statement):
     """Turn inline PTX into a call to the function of the same name, with each operand where the text puts it."""
-    instruction, lists, rest = re.fullmatch(r'\s*"(\S+) (.*?);"(.*)', statement[1], re.DOTALL).groups()
-    operands = re.findall(r'"[+=]?[fr]"\(([\w\[\]]+)\)', rest)
-    outputs, inputs = re.fullmatch(r"(\{.*?\}|%\d+)(.*)", lists).groups()
-    filled = [
-        re.sub(r"%(\d+)", lambda number, prefix=prefix: prefix + operands[int(number[1])], text)
-        for text, prefix in ((outputs, "&"), (inputs, ""))
-    ]
-    return f"ptx::{instruction.replace('.', '_')}({''.join(filled)});\n"
+    instruction, text, rest = re.fullmatch(r'\s*"([\w.]+) ?(.*?);"(.*)', statement[1], re.DOTALL).groups()
+    operands = re.findall(r'"([+=]?)[flnr]"\(([\w\[\]]+)\)', rest)
+
+    def operand(number):
+        """Where an output first stands, it is the destination."""
+        written, name = operands[int(number[1])]
+        return f"&{name}" if written and number.start() == text.index(number[0]) else name
+
+    text = re.sub(r"[][]", "", text)
+    return "ptx::{}({});\n".format(instruction.replace(".", "_"), re.sub(r"%(\d+)", operand, text))
+
+
+def with_static_arrays(source):
+    """Make Metal's threadgroup arrays static ones, which a macro could not tell from pointers to them."""
+    return re.sub(r"threadgroup (\w+ \w+\[\d+\])", r"static threadgroup \1", source)
 
 
 @functools.cache
@@ -166,7 +175,7 @@ def _load_metal_module(data):
         arguments += ["uint2(emulator::block.x, emulator::block.y)", "uint2(emulator::place.x, 0)"]
         extents = [f"uint(long(a[{total + axes.index(axis)}]))" for axis in ("blockIdx.x", "blockIdx.y", "threadIdx.x")]
         code += f"""namespace {name}_unit {{
-            {source}
+            {with_static_arrays(source)}
             extern "C" int __tvm_ffi_{name}(void*, const Any* given, int count, Any*) {{
                 static const Kernel emulated{{0, [](void** a, const unsigned* extents) {{
                     return emulator::launch([](void** a) {{ {name}({", ".join(arguments)}); }}, a, extents);

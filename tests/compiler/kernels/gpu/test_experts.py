@@ -5,6 +5,7 @@ import pytest
 
 from precast.compiler.formats import Q4, Q8, Packing
 from precast.compiler.kernels.gpu import activations, experts, rows
+from precast.compiler.kernels.gpu.products import PIPELINED_TOKENS
 from precast.compiler.kernels.gpu.routers import choose_all, route, route_in_groups
 from precast.compiler.weights.quantization.encode import encode_vector
 from precast.models.ops import Experts, plan_width
@@ -28,7 +29,7 @@ def run(gpu):
         {
             **{f"route{flag}": route(COUNT, CHOSEN, flag) for flag in (True, False)},
             **{f"quantize_{name}": rows.quantize(shape.input_width) for name, (_, shape) in SHAPES.items()},
-            **{name: experts.experts(*shape) for name, shape in SHAPES.items()},
+            **{name: experts.experts(gpu.instructions, *shape) for name, shape in SHAPES.items()},
             "plan_experts": experts.plan_experts(COUNT, CHOSEN),
             **{f"groups_{name}": route_in_groups(*grouping) for name, grouping in GROUPINGS.items()},
             "choose_all": choose_all(HEADS),
@@ -82,12 +83,13 @@ def test_a_plan_of_heads_gives_each_head_every_token_in_runs(run):
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_only_chosen_experts_are_read_and_a_token_has_the_same_bits_in_any_batch(run, name):
-    (packings, shape), logits = SHAPES[name], random(0, TOKENS, COUNT)
+    (packings, shape), tokens = SHAPES[name], PIPELINED_TOKENS
+    logits = random(0, tokens, COUNT)
     logits[:, 0], logits[:, 4] = 9, -9
     choices, _ = expected_routes(logits, True)
-    height, x = packings[0].rows, input_rows(TOKENS, shape) / 4
+    height, x = packings[0].rows, input_rows(tokens, shape) / 4
     matrices = [stacked(seed, packing, unreadable=4) for seed, packing in enumerate(packings)]
-    inputs = run(f"quantize_{name}", x, unset(TOKENS, activations.row_bytes(shape.input_width), dtype=np.uint8))[-1]
+    inputs = run(f"quantize_{name}", x, unset(tokens, activations.row_bytes(shape.input_width), dtype=np.uint8))[-1]
 
     def multiply(part):
         count = len(inputs[part])
@@ -97,12 +99,12 @@ def test_only_chosen_experts_are_read_and_a_token_has_the_same_bits_in_any_batch
         ]
 
     whole = multiply(slice(None))
-    slots = x.reshape(TOKENS, -1, shape.input_slot)[..., : shape.columns, None]
+    slots = x.reshape(tokens, -1, shape.input_slot)[..., : shape.columns, None]
     products = [(values[choices] @ slots)[..., 0] for _, values in matrices]
     expected = gelu_tanh(products[0]) * products[1] if shape.epilogue else products[0]
     padded = np.pad(expected, ((0, 0), (0, 0), (0, SLOT[height] - height)))
-    np.testing.assert_allclose(whole, padded.reshape(TOKENS, -1), atol=0.015, rtol=2e-3)
-    for count in (1, 8, 9):
+    np.testing.assert_allclose(whole, padded.reshape(tokens, -1), atol=0.015, rtol=2e-3)
+    for count in (1, 2, 8, 9, TOKENS):
         assert multiply(slice(5, 5 + count)).tobytes() == whole[5 : 5 + count].tobytes()
 
 

@@ -1,39 +1,55 @@
 """Matmuls and the decoding of every weight format, against NumPy."""
 
+import functools
+
 import numpy as np
 import pytest
 
 from precast.compiler.checkpoints.gguf.blocks import EXACT_FORMATS, split_blocks
 from precast.compiler.formats import BITS, FLOAT_TYPES, Q4, Q8, Packing
 from precast.compiler.kernels.gpu import activations, embedding, rows
-from precast.compiler.kernels.gpu.linear import SHAPES, linear
+from precast.compiler.kernels.gpu.builder import Builder
+from precast.compiler.kernels.gpu.linear import TALL, linear
+from precast.compiler.kernels.gpu.products import PIPELINED_TOKENS, adds_in_order
 from precast.compiler.weights.quantization.encode import encode_matrix, encode_vector
 from precast.compiler.weights.quantization.packing import Codes, pack
 from precast.models.ops import Linear
+from support import emulator
 from support.decoding import decode_matrix
 from support.formulas import epilogue
 from support.ggml import random_blocks
 from support.gpu import unset
 
-ROWS, COLUMNS, TOKENS = 37, 299, SHAPES[-1].fewest_tokens + 2
-LONG = 32 * (8 * 9 + 3)
+ROWS, COLUMNS, TOKENS = 37, 299, PIPELINED_TOKENS + 2
+LONG, SHORT = 32 * (8 * 9 + 3), 40
 """Columns for a warp's loop of loads ahead, for the turns that are left, and for a last turn of only some warps."""
-HEIGHTS = (64, 1, 39)
+HEIGHTS = (288, 1, 39)
 FORMATS = dict(enumerate(BITS))
+
+
+def asking_the_matrix_unit():
+    builder = Builder()
+    answer = builder.tensor("answer", (1,), "int32")
+    with builder.launch(1, warps=1) as thread:
+        answer.store(adds_in_order(thread))
+    return builder.finish()
 
 
 @pytest.fixture(scope="module")
 def run(gpu):
+    matmul = functools.partial(linear, gpu.instructions)
     return gpu.load(
         {
             **{
                 f"embed{number}": embedding.embed([Packing(format, ROWS, COLUMNS)])
                 for number, format in FORMATS.items()
             },
-            **{f"quantize{width}": rows.quantize(width) for width in (COLUMNS, LONG)},
-            "long": linear([Packing(Q4, ROWS, LONG)], Linear()),
-            "merged": linear([Packing(Q8, height, COLUMNS) for height in HEIGHTS], Linear(bias=True)),
-            "gated": linear([Packing(FORMATS[2], ROWS, COLUMNS)] * 2, Linear(epilogue=epilogue(ROWS))),
+            **{f"quantize{width}": rows.quantize(width) for width in (COLUMNS, LONG, SHORT)},
+            "in_order": asking_the_matrix_unit(),
+            "tall": matmul([Packing(Q4, TALL, SHORT)], Linear()),
+            "long": matmul([Packing(Q4, ROWS, LONG)], Linear()),
+            "merged": matmul([Packing(Q8, height, COLUMNS) for height in HEIGHTS], Linear(bias=True)),
+            "gated": matmul([Packing(FORMATS[2], ROWS, COLUMNS)] * 2, Linear(epilogue=epilogue(ROWS))),
         }
     )
 
@@ -84,16 +100,36 @@ def test_every_weight_format_decodes_to_within_the_rounding_of_f16(run, number):
     assert (np.abs(found - values[ids]) <= 2**-9 * np.abs(values[ids]).max(axis=1, keepdims=True)).all()
 
 
-def test_a_token_gets_the_same_bits_from_every_block_shape(run):
-    (packed, values), x = matrix(0, Q4, ROWS, LONG), random(1, TOKENS, LONG)
+def check_every_block_shape(run, name, packed, values, x, counts):
     inputs = as_halves(run, x)
-    whole = run("long", inputs, packed, unset(TOKENS, ROWS))[-1]
+    whole = run(name, inputs, packed, unset(len(x), len(values)))[-1]
     assert_close(whole, x.astype(float) @ values.T)
-    for count in (1, 9, SHAPES[1].fewest_tokens - 1, SHAPES[1].fewest_tokens, 41):
-        assert (
-            run("long", inputs[5 : 5 + count], packed, unset(count, ROWS))[-1].tobytes()
-            == whole[5 : 5 + count].tobytes()
-        )
+    for count in counts:
+        found = run(name, inputs[5 : 5 + count], packed, unset(count, len(values)))[-1]
+        assert found.tobytes() == whole[5 : 5 + count].tobytes(), count
+
+
+def test_a_token_gets_the_same_bits_from_every_block_shape(run):
+    check_every_block_shape(run, "long", *matrix(0, Q4, ROWS, LONG), random(1, TOKENS, LONG), (1, 2, 3, 16, 17, 41))
+    check_every_block_shape(run, "tall", *matrix(0, Q4, TALL, SHORT), random(1, 17, SHORT), [3])
+
+
+def test_one_token_leaves_the_matrix_unit_only_if_that_rounds_as_plain_arithmetic_does(gpu, run, monkeypatch):
+    if not gpu.emulated:
+        pytest.skip("only the emulator's matrix unit can be changed")
+    assert run("in_order", unset(1, dtype=np.int32))[0] == 1
+    monkeypatch.setenv(emulator.ROUNDS_ONCE, "1")
+    assert run("in_order", unset(1, dtype=np.int32))[0] == 0
+    check_every_block_shape(run, "long", *matrix(0, Q4, ROWS, LONG), random(1, 8, LONG), (1, 2))
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("number", FORMATS)
+def test_every_weight_format_has_the_same_bits_in_every_block_shape(gpu, number):
+    kernels = {"matmul": linear(gpu.instructions, [Packing(FORMATS[number], ROWS, COLUMNS)], Linear())}
+    run = gpu.load(kernels | {f"quantize{COLUMNS}": rows.quantize(COLUMNS)})
+    packed, values = matrix(number, FORMATS[number], ROWS, COLUMNS)
+    check_every_block_shape(run, "matmul", packed, values, random(1, TOKENS, COLUMNS), (1, 3, 17))
 
 
 def test_rows_far_outside_the_range_of_f16_keep_their_precision_and_nan_stays_in_its_row(run):
@@ -106,7 +142,7 @@ def test_rows_far_outside_the_range_of_f16_keep_their_precision_and_nan_stays_in
     assert np.isnan(found[5]).all()
 
 
-@pytest.mark.parametrize("tokens", [3, 20, TOKENS])
+@pytest.mark.parametrize("tokens", [2, 3, 20, TOKENS])
 def test_merged_matrices_each_fill_their_own_output(run, tokens):
     x, matrices = random(1, tokens, COLUMNS), [matrix(height, Q8, height, COLUMNS) for height in HEIGHTS]
     biases = [random(height, height) for height in HEIGHTS]
@@ -118,7 +154,7 @@ def test_merged_matrices_each_fill_their_own_output(run, tokens):
     assert_close(np.hstack(found), np.hstack(expected))
 
 
-@pytest.mark.parametrize("tokens", [3, 20, TOKENS])
+@pytest.mark.parametrize("tokens", [2, 3, 20, TOKENS])
 def test_an_epilogue_matches_numpy(run, tokens):
     x, weights, residual = random(1, tokens, COLUMNS) / 8, np.tanh(random(5, ROWS)), random(4, tokens, ROWS)
     (gate, gate_values), (up, up_values) = (matrix(seed, FORMATS[2], ROWS, COLUMNS) for seed in (2, 3))

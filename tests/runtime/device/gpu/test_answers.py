@@ -99,6 +99,12 @@ def test_the_same_bits_alone_batched_chunked_cached_and_drafted(gpu, rebuilt):
         assert list(map(bits, run_together(core_for(rebuilt(gpu), **settings), requests))) == alone, settings
 
 
+def test_a_prompt_for_the_pipelined_matmul_and_two_segments_has_the_same_bits_in_small_steps(gpu, rebuilt):
+    request = request_for(tokens_from(5, 262, VOCABULARY), max_tokens=2)
+    whole, chunked = (run_together(core_for(rebuilt(gpu), max_batch_tokens=size), [request]) for size in (512, 128))
+    assert bits(whole[0]) == bits(chunked[0])
+
+
 def test_moved_text_is_reused_from_the_cache(gpu, rebuilt):
     core, moved = core_for(rebuilt(gpu), cache_reuse=16), tokens_from(1, 48)
     run_together(core, [request_for(tokens_from(2, 16) + moved, max_tokens=1)])
@@ -125,12 +131,22 @@ def test_a_decode_step_is_one_graph_that_allocates_nothing_and_returns_only_toke
     assert spent["bytes_to_host"] == 5 * 3 * 8
 
 
+@pytest.mark.parametrize("requests", [1, 17])
+def test_a_layer_takes_eight_launches(emulated_cuda, rebuilt, requests):
+    core, counts = core_for(rebuilt(emulated_cuda), kv_cache_tokens=1024), emulator.install_cuda()
+    layers, before = Bundle.open(rebuilt(emulated_cuda)).manifest.config["num_hidden_layers"], counts.launches
+    with core.executor.program.profile():
+        run_together(core, [request_for((seed,), max_tokens=1, logprobs=None) for seed in range(requests)])
+    # Once a step: the embedding, RoPE's table, three to select the output rows, the last norm, and three for the token.
+    assert counts.launches - before == 8 * layers + 9
+
+
 def test_kernels_can_be_timed_and_bandwidth_measured(gpu, rebuilt):
     core = core_for(rebuilt(gpu))
     program = core.executor.program
     with program.profile() as calls:
         run_together(core, [request_for((5,), max_tokens=2)])
-    assert calls["attend_splits"][0].seconds > 0
+    assert calls["attend"][0].seconds > 0
     library = NativeLibrary(Bundle.open(rebuilt(gpu)).library_path(), 1, program.device.handle)
     assert read_bandwidth(library, program.device, lines=1) > 0
 

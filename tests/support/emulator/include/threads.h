@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #if !defined(__x86_64__)
 #include <ucontext.h>
@@ -67,7 +68,14 @@ __attribute__((noinline)) static uint32_t shuffle(uint32_t value, int source) {
   return exchange.words[source];
 }
 
+// No vendor says how a matrix unit rounds. This one does so after each product, or if told to, only at the end.
+static bool rounds_once;
 static float dot(const Exchange& exchange, int row, int column, int depth, float sum) {
+  if (rounds_once) {
+    double exact = sum;
+    for (int k = 0; k < depth; ++k) exact += double(exchange.a[row][k]) * exchange.b[k][column];
+    return exact;
+  }
   for (int k = 0; k < depth; ++k) sum += exchange.a[row][k] * exchange.b[k][column];
   return sum;
 }
@@ -120,7 +128,7 @@ static bool run_block(int count, bool backwards) {
 // `extents` are the grid's x and y, and the threads of a block.
 static bool launch(void (*kernel)(void**), void** given, const unsigned* extents) {
   static bool backwards;
-  backwards = !backwards, body = kernel, arguments = given;
+  backwards = !backwards, body = kernel, arguments = given, rounds_once = getenv("EMULATED_ROUNDS_ONCE");
   unsigned blocks = extents[0] * extents[1], count = extents[2];
   if (!blocks || extents[1] > 65535 || !count || count > MAX_THREADS || count % WARP) return fail("an invalid launch");
   for (unsigned at = 0; at < blocks; ++at) {
