@@ -1,10 +1,6 @@
-"""Embed, rerank and answer through one port, with LlamaIndex.
+"""Embed, rerank and answer through one port, with LlamaIndex. docs/clients.md starts the server.
 
-    pip install llama-index-core llama-index-llms-ollama llama-index-embeddings-ollama \\
-        llama-index-postprocessor-jinaai-rerank
-    precast serve chat=HuggingFaceTB/SmolLM2-360M-Instruct vectors=sentence-transformers/all-MiniLM-L6-v2 \\
-        ranker=cross-encoder/ms-marco-MiniLM-L6-v2
-    python answer_from_files.py FOLDER "A question?"
+Usage: python answer_from_files.py FOLDER QUESTION
 """
 
 import sys
