@@ -149,7 +149,7 @@ class Plan:
 
     def __init__(self, start: Any, choices: Expr) -> None:
         self.runs = start
-        """One value: how many runs there are."""
+        """One value: how many runs there are. A GPU leaves it unset, and makes its spare runs empty."""
         self.order, self.run_experts, self.run_starts, self.run_lengths = (
             start + 4 * (1 + array * choices) for array in range(4)
         )

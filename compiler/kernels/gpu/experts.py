@@ -7,12 +7,14 @@ which experts were chosen: it launches as many blocks as there could be runs, an
 from collections.abc import Sequence
 from contextlib import nullcontext
 
+from tvm import tirx
+
 from precast.compiler.formats import Packing
 from precast.compiler.kernels.builder import Expr, PrimFunc, pieces, quotient, remainder, size, smaller
 from precast.compiler.kernels.gpu import activations
 from precast.compiler.kernels.gpu.builder import Builder, Pointer
 from precast.compiler.kernels.gpu.instructions import Instructions
-from precast.compiler.kernels.gpu.primitives import equal, fma, integer, real, select, wide
+from precast.compiler.kernels.gpu.primitives import WARP, equal, fma, integer, real, select, wide
 from precast.compiler.kernels.gpu.products import TILE_TOKENS, BlockShape, Panel, Products
 from precast.compiler.kernels.layouts import ExpertTensors, Plan
 from precast.models.ops import Experts, plan_width, slot_width
@@ -23,34 +25,43 @@ _SEVERAL = BlockShape("split", TILE_TOKENS + 1, 2, RUN_CHOICES, bytes_ahead=1200
 """A token chooses an expert at most once, so a run is never longer than the step."""
 
 
+def _first_run(choices: Expr, expert: Expr) -> Expr:
+    """Number an expert's first run from the choices of all earlier experts, with no count for each of them.
+
+    Both bounds leave every expert room for its runs, and so does the smaller. Spare runs are empty.
+    """
+    return smaller(choices, quotient(choices, RUN_CHOICES) + expert)
+
+
 def plan_experts(experts: int, chosen: int) -> PrimFunc:
-    """One block, in which a thread gathers the choices of an expert."""
-    builder, tokens = Builder(), size("tokens")
+    """A block gathers the choices of one expert, in order. Each of its threads searches a stretch of them."""
+    builder, tokens, threads = Builder(), size("tokens"), WARP * WARPS
     choices, total = builder.tensor("choices", (tokens, chosen), "int32"), integer(tokens) * chosen
     plan = Plan(builder.tensor("plan", (tokens, plan_width(chosen)), "int32"), total)
-    with builder.launch(1, warps=WARPS) as thread:
-        counts = builder.shared(experts, "int32")
-        with thread.share(experts) as expert:
-            count = builder.register(integer(0))
-            with builder.loop(total) as choice:
-                count.value += integer(equal(choices.integer(choice), expert))
-            counts[expert] = count.value
-        builder.barrier()
-        with thread.share(experts) as expert:
-            place, run = builder.register(integer(0)), builder.register(integer(0))
-            with builder.loop(expert) as earlier:
-                place.value += counts[earlier]
-                run.value += pieces(counts[earlier], RUN_CHOICES)
-            with builder.loop(pieces(counts[expert], RUN_CHOICES)) as turn:
-                (plan.run_experts + 4 * run.value).store(expert)
-                (plan.run_starts + 4 * run.value).store(place.value + turn * RUN_CHOICES)
-                (plan.run_lengths + 4 * run.value).store(smaller(counts[expert] - turn * RUN_CHOICES, RUN_CHOICES))
-                run.value += 1
-            with builder.when(equal(expert, experts - 1)):
-                plan.runs.store(run.value)
-            with builder.loop(total) as choice, builder.when(equal(choices.integer(choice), expert)):
-                (plan.order + 4 * place.value).store(choice)
+    with builder.launch(experts, warps=WARPS) as thread:
+        expert, first = thread.x, builder.let(thread.index * pieces(total, threads))
+        stretch = builder.let(smaller(total - first, pieces(total, threads)))
+        earlier, own = builder.register(integer(0)), builder.register(integer(0))
+        with builder.loop(stretch) as at:
+            choice = choices.integer(first + at)
+            earlier.value += integer(choice < expert)
+            own.value += integer(equal(choice, expert))
+        counts = builder.shared(threads, "int32")
+        counts[thread.index] = own.value
+        start, count = (thread.across_block(each.value, tirx.Add) for each in (earlier, own))
+        with builder.when(own.value > 0):
+            place = builder.register(start)
+            with builder.loop(thread.index) as other:
+                place.value += counts[other]
+            with builder.loop(stretch) as at, builder.when(equal(choices.integer(first + at), expert)):
+                (plan.order + 4 * place.value).store(first + at)
                 place.value += 1
+        first_run = builder.let(_first_run(start, expert))
+        with thread.share(_first_run(start + count, expert + 1) - first_run) as turn:
+            run, done = builder.let(first_run + turn), builder.let(smaller(turn * RUN_CHOICES, count))
+            (plan.run_experts + 4 * run).store(expert)
+            (plan.run_starts + 4 * run).store(start + done)
+            (plan.run_lengths + 4 * run).store(smaller(count - done, RUN_CHOICES))
     return builder.finish()
 
 
@@ -75,11 +86,10 @@ class _Generator(Products):
 
     def launch(self, shape: BlockShape) -> None:
         builder, op, plan = self.builder, self.op, self.plan
-        choices = self.tokens * op.chosen
-        most_runs, panels = smaller(choices, quotient(choices, RUN_CHOICES) + op.count), -(-self.width // shape.rows)
+        runs, panels = _first_run(self.tokens * op.chosen, op.count), -(-self.width // shape.rows)
         with (
-            builder.launch(most_runs, panels, warps=shape.warps, resident_blocks=shape.resident_blocks) as thread,
-            builder.when(thread.x < plan.runs.integer()),
+            builder.launch(runs, panels, warps=shape.warps, resident_blocks=shape.resident_blocks) as thread,
+            builder.when(plan.run_lengths.integer(thread.x) > 0),
         ):
             start, count = plan.run_starts.integer(thread.x), plan.run_lengths.integer(thread.x)
             expert = plan.run_experts.integer(thread.x)

@@ -72,13 +72,30 @@ def test_grouped_routing_matches_numpy_and_shows_a_nan_in_any_group(run, name):
     assert all(len(set(row) & set(range(count))) == chosen for row in choices.tolist())
 
 
+def planned_runs(run, name, choices, count):
+    """Return the expert and the choices of each run that a matmul launches a block for, but for the empty ones."""
+    plan = run(name, choices, unset(len(choices), plan_width(choices.shape[1]), dtype=np.int32))[-1].ravel()
+    order, *runs = plan[1 : 1 + 4 * choices.size].reshape(4, -1)
+    launched = np.transpose(runs)[: choices.size // experts.RUN_CHOICES + count]
+    return [(expert, order[start : start + length].tolist()) for expert, start, length in launched if length]
+
+
 def test_a_plan_of_heads_gives_each_head_every_token_in_runs(run):
     choices = run("choose_all", np.zeros(TOKENS, np.int32), unset(TOKENS, HEADS, dtype=np.int32))[-1]
-    plan = run("plan_heads", choices, unset(TOKENS, plan_width(HEADS), dtype=np.int32))[-1].ravel()
-    order, *runs = plan[1 : 1 + 4 * choices.size].reshape(4, -1)
-    found = [(head, order[start : start + length].tolist()) for head, start, length in np.transpose(runs)[: plan[0]]]
     pieces = range(experts.RUN_CHOICES), range(experts.RUN_CHOICES, TOKENS)
-    assert found == [(head, [token * HEADS + head for token in piece]) for head in range(HEADS) for piece in pieces]
+    expected = [(head, [token * HEADS + head for token in piece]) for head in range(HEADS) for piece in pieces]
+    assert planned_runs(run, "plan_heads", choices, HEADS) == expected
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 32, 33, 2048])
+@pytest.mark.parametrize("skew", [-9, 0, 0.5, 9])
+def test_a_plan_lists_every_choice_once_however_unevenly_experts_are_chosen(run, tokens, skew):
+    choices = np.argsort(random(0, tokens, COUNT) + skew * np.arange(COUNT))[:, :CHOSEN].astype(np.int32)
+    places, length = [np.flatnonzero(choices == expert).tolist() for expert in range(COUNT)], experts.RUN_CHOICES
+    expected = [
+        (expert, own[at : at + length]) for expert, own in enumerate(places) for at in range(0, len(own), length)
+    ]
+    assert planned_runs(run, "plan_experts", choices, COUNT) == expected
 
 
 @pytest.mark.parametrize("name", SHAPES)
