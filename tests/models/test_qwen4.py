@@ -20,7 +20,7 @@ from precast.models.families import define, survey
 from precast.models.ops import Weight
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.cache.sizing import fit
-from precast.runtime.errors import CompileError, SettingsError
+from precast.runtime.errors import CompileError
 from precast.runtime.settings import EngineSettings
 from support.checkpoints import tiny_config
 from support.families import CASES
@@ -98,14 +98,12 @@ def test_calibration_reads_only_the_rows_that_its_text_looks_up(tiny_checkpoint)
     np.testing.assert_allclose(importance, squares / squares.max(), rtol=1e-6)
 
 
-def test_table_counts_as_memory_only_on_a_gpu(family_bundle):
+def test_table_does_not_count_as_memory(family_bundle):
     manifest = Bundle.open(family_bundle(NAME)).manifest
     assert [tensor.name.split(".")[-2] for tensor in manifest.tensors if tensor.on_disk] == ["ngram_embedding"] * 2
     tensors = tuple(replace(each, size=38 << 30) if each.on_disk else each for each in manifest.tensors)
     large = replace(manifest, tensors=tensors)
     assert fit([large], EngineSettings(), 4 << 30).weight_bytes < 2 << 20
-    with pytest.raises(SettingsError, match="of GPU memory is available"):
-        fit([replace(large, target=replace(large.target, device="cuda"))], EngineSettings(), 4 << 30)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from precast.cli.options import resolve_model
 from precast.compiler import compile
@@ -71,17 +72,34 @@ def test_other_families_split_too(split, kind, name, gpu_layers, cpu_experts):
     assert_right_and_the_same_in_any_company(split(Gpu.emulating(kind), name, gpu_layers, cpu_experts), name)
 
 
-def test_the_gpu_gets_only_its_layers_and_no_expert(emulated_cuda, split, monkeypatch):
-    bundle, uploaded, upload = Bundle.open(split(emulated_cuda)), set(), Device.upload
-    monkeypatch.setattr(
-        Device, "upload", lambda device, values: uploaded.add(values.tobytes()) or upload(device, values)
-    )
+@pytest.fixture
+def uploaded(monkeypatch):
+    """The bytes of each array that goes to the GPU."""
+    arrays, upload = set(), Device.upload
+    monkeypatch.setattr(Device, "upload", lambda device, values: arrays.add(values.tobytes()) or upload(device, values))
+    return arrays
+
+
+def test_the_gpu_gets_only_its_layers_and_no_expert(emulated_cuda, split, uploaded):
+    bundle = Bundle.open(split(emulated_cuda))
     assert "Split    --gpu-layers 2 --cpu-experts" in "\n".join(loaded(bundle.path).description)
     for tensor, weight in zip(bundle.manifest.tensors, bundle.weights(), strict=True):
         if re.search(r"layers\.\d", tensor.name):
             assert (weight.tobytes() in uploaded) != bool(re.search(r"layers\.0\.|\.experts\.", tensor.name)), (
                 tensor.name
             )
+
+
+@pytest.mark.matrix
+def test_a_table_of_ngrams_stays_on_disk_with_no_flag(emulated_cuda, split, uploaded):
+    name = "tiny-qwen4-moe"
+    bundle = Bundle.open(split(emulated_cuda, name, None, False))
+    assert_right_and_the_same_in_any_company(bundle.path, name)
+    tensors = zip(bundle.manifest.tensors, bundle.weights(), strict=True)
+    left = [tensor.name for tensor, weight in tensors if weight.tobytes() not in uploaded]
+    assert [each.split(".")[-2] for each in left] == ["ngram_embedding"] * 2
+    large = tuple(replace(each, size=38 << 30) if each.name in left else each for each in bundle.manifest.tensors)
+    assert fit([replace(bundle.manifest, tensors=large)], EngineSettings(), 4 << 30).weight_bytes < 2 << 20
 
 
 def test_both_sides_of_the_cache_move_and_go_to_disk(emulated_cuda, split, tmp_path):
