@@ -27,7 +27,7 @@ from precast.runtime.bundle.manifest import EncoderText, Text
 from precast.runtime.errors import CompileError, RequestError
 from precast.runtime.request import Sampling
 
-_FORMS = GGUF_FORMS | ENCODER_FORMS
+FORMS = GGUF_FORMS | ENCODER_FORMS
 _SAMPLING_KEYS = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 _FILE_TYPES = {kind.value: kind.name.removeprefix("MOSTLY_") for kind in gguf.LlamaFileType if "Q" in kind.name}
 
@@ -42,7 +42,7 @@ class GGUFCheckpoint:
         architecture, entries = _architecture(metadata), Entries(_join(parts), metadata)
         self.notes: list[str] = []
         try:
-            form = _FORMS[architecture](architecture, metadata.section(architecture), entries)
+            form = FORMS[architecture](architecture, metadata.section(architecture), entries)
             entries.require_layers(form)
             self.config = form.config()
             if recipe := read_recipe(form):
@@ -146,7 +146,7 @@ def _architecture(metadata: Metadata) -> str:
             "has weights under a Hadamard rotation, which is not supported. Choose another quantization."
         )
     architecture = metadata.text("general.architecture")
-    if architecture not in _FORMS:
+    if architecture not in FORMS:
         metadata.refuse_file(describe_unsupported(architecture))
     return architecture
 
@@ -157,7 +157,7 @@ def describe_unsupported(architecture: str) -> str:
         return "is a vision projector, not a language model. Give the other GGUF file, and this one to --mmproj."
     return (
         f"has the architecture {architecture[:80]!r}, which is not supported. "
-        f"Choose a model of one of these: {', '.join(_FORMS)}."
+        f"Choose a model of one of these: {', '.join(FORMS)}."
     )
 
 

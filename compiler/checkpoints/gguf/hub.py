@@ -1,11 +1,10 @@
 """`org/repo:Q4_K_M`: one model among the many files of a repository on the hub."""
 
-from precast.compiler.checkpoints.gguf.checkpoint import GGUFCheckpoint, describe_unsupported
+from precast.compiler.checkpoints.gguf.checkpoint import FORMS, GGUFCheckpoint, describe_unsupported
 from precast.compiler.checkpoints.gguf.names import choose_file, choose_projector, list_names, part_names
 from precast.compiler.checkpoints.hub import HubRepository, open_repository
 from precast.compiler.checkpoints.repository import Repository
 from precast.compiler.progress import Progress
-from precast.models.families import GGUF_FORMS
 from precast.runtime.errors import CompileError
 
 
@@ -25,6 +24,6 @@ def find_gguf(source: str, revision: str | None, progress: Progress) -> tuple[Re
         raise CompileError(f"{repository.location} lacks {list_names(missing)}. Choose another file, or try later.")
     architecture = repository.gguf_architecture if isinstance(repository, HubRepository) else None
     # The hub describes one file of a repository, which may be the vision projector.
-    if architecture and architecture not in ("clip", *GGUF_FORMS):
+    if architecture and architecture not in ("clip", *FORMS):
         raise CompileError(f"{name} {describe_unsupported(str(architecture))}")
     return repository, parts

@@ -1,5 +1,6 @@
 """Picking a file by its tag, on a stand-in for the hub."""
 
+import shutil
 import socket
 import sys
 
@@ -9,6 +10,7 @@ from precast.compiler.checkpoints.gguf.names import choose_file
 from precast.runtime.errors import CompileError
 from support import gguf_files
 from support.commands import PRECAST, output_of, refusal, run
+from support.encoders import EXPORTS
 from support.gguf_files import llama, write_gguf
 from support.hub import MODEL, serve_hub
 
@@ -102,6 +104,12 @@ def test_what_the_listing_shows_to_be_hopeless_is_refused_before_any_download(hu
     hub.details = {"gguf": {"architecture": "mamba"}}
     assert "has the architecture 'mamba'" in refused(f"{MODEL}:Q4_0")
     assert not downloads(hub)
+
+
+def test_an_encoder_is_downloaded_by_its_tag(hub):
+    shutil.copy(EXPORTS / "embeddinggemma.gguf", hub.folder / "tiny-F32.gguf")
+    hub.details = {"gguf": {"architecture": "gemma-embedding"}}
+    assert output_of(sys.executable, "-c", DESCRIBE, f"{MODEL}:F32", env=hub.env).startswith(f"{MODEL}:F32 None")
 
 
 def test_folder_of_files_says_to_give_one(tmp_path):
