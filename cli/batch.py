@@ -18,8 +18,8 @@ from precast.runtime.errors import SettingsError
 from precast.runtime.settings import EngineSettings
 from precast.server.batch.files import Line, Output, open_output, read_lines
 from precast.server.batch.runner import Runner
+from precast.server.loading import ModelSpec
 from precast.server.local import LocalClient
-from precast.server.served import ServedModel
 from precast.server.startup import prepare_process
 
 
@@ -52,15 +52,13 @@ def command(
     if not (total := sum(1 for _ in read_lines(requests))):
         raise SettingsError(f"{requests} holds no requests.")
     bundle = Bundle.open(resolve_model(**source))
-    run = repr((_identity(bundle), seed, trust_special_tokens))
+    run = repr((_identity(bundle), seed, trust_special_tokens, settings.max_image_tokens))
     with open_output(output) as results:
         results.resume(read_lines(requests, run))
         if results.count < total:
             with contextlib.closing(LocalClient(loaded := LoadedModel(bundle, settings))) as engine:
-                model = ServedModel.of(
-                    bundle.manifest, loaded.tokenizer, loaded.context, None, bundle.chat_template, trust_special_tokens
-                )
-                runner = Runner(engine, model, seed)
+                spec = ModelSpec(path=bundle.path, settings=settings, trust_special_tokens=trust_special_tokens)
+                runner = Runner(engine, spec.served(bundle, loaded.tokenizer, loaded.context), seed)
                 prepare_process()
                 _answer(runner, itertools.islice(read_lines(requests, run), results.count, None), results, total)
     click.echo(f"{output} has {results.count:,} results, of which {results.failed:,} failed.", err=True)

@@ -32,6 +32,12 @@ _OPTIONS = (
         help="Most tokens of one step.  [default: 32 a thread, from 128 to 512; 2048 on a GPU]",
     ),
     click.option(
+        "--max-image-tokens",
+        type=int,
+        metavar="N",
+        help="Scale a larger image down to N tokens, for a sooner answer with less detail.  [default: the model's]",
+    ),
+    click.option(
         "--cache-reuse",
         type=int,
         default=0,

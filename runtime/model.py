@@ -81,6 +81,7 @@ class Model(contextlib.AbstractContextManager["Model"]):
         max_context: int | None = None,
         kv_cache_tokens: int | None = None,
         max_batch_tokens: int | None = None,
+        max_image_tokens: int | None = None,
         cache_reuse: int = 0,
         speculation: bool = True,
         draft: str | os.PathLike[str] | None = None,
@@ -96,6 +97,7 @@ class Model(contextlib.AbstractContextManager["Model"]):
             max_context=max_context,
             kv_cache_tokens=kv_cache_tokens,
             max_batch_tokens=max_batch_tokens,
+            max_image_tokens=max_image_tokens,
             cache_reuse=cache_reuse,
             speculation=speculation,
             draft=None if draft is None else Path(draft),
@@ -108,7 +110,7 @@ class Model(contextlib.AbstractContextManager["Model"]):
         bundle = Bundle.open(_bundle_of(path, adapters))
         if draft is not None:
             settings = dataclasses.replace(settings, draft=_bundle_of(draft))
-        self._trust_special_tokens = trust_special_tokens
+        self._trust_special_tokens, self._max_image_tokens = trust_special_tokens, max_image_tokens
         self._prompters: dict[str, Prompter] = {}
         """By template, since an adapter may bring its own."""
         self._loaded = LoadedModel(bundle, settings)
@@ -238,9 +240,13 @@ class Model(contextlib.AbstractContextManager["Model"]):
         """`chat` for asyncio. Cancelling it stops the work."""
         return await self._acomplete(await asyncio.to_thread(self._chat_call, messages, each, n, options))
 
-    async def aembed(self, inputs: Prompt | Sequence[Prompt]) -> NDArray[np.float32]:
+    async def aembed(self, inputs: Prompt | Sequence[Prompt], **options: Any) -> NDArray[np.float32]:
         """`embed` for asyncio."""
-        return await asyncio.to_thread(self.embed, inputs)
+        return await asyncio.to_thread(self.embed, inputs, **options)
+
+    async def arerank(self, query: str, documents: Sequence[str], **options: Any) -> list[Ranked]:
+        """`rerank` for asyncio."""
+        return await asyncio.to_thread(self.rerank, query, documents, **options)
 
     def close(self) -> None:
         """Stop the engine. Unfinished calls raise `GenerationError`."""
@@ -256,7 +262,7 @@ class Model(contextlib.AbstractContextManager["Model"]):
             raise RequestError(f"{bundle.manifest.name} has no chat template. Give it plain text.", "messages")
         if text not in self._prompters:
             template = ChatTemplate(text, bundle.manifest.text.special_tokens)
-            images = ImageReader.of(bundle.manifest, self._loaded.tokenizer, self.context)
+            images = ImageReader.of(bundle.manifest, self._loaded.tokenizer, self.context, self._max_image_tokens)
             self._prompters[text] = Prompter(template, self._loaded.tokenizer, self._trust_special_tokens, images)
         return self._prompters[text]
 

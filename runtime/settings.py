@@ -1,4 +1,4 @@
-"""Run-time choices. None but `cache_reuse` can change an answer."""
+"""Run-time choices. None but `cache_reuse` and `max_image_tokens` can change an answer."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +17,8 @@ class EngineSettings:
     max_context: int | None = None
     kv_cache_tokens: int | None = None
     max_batch_tokens: int | None = None
+    max_image_tokens: int | None = None
+    """A larger image is scaled down, where the model takes more than one size."""
     cache_reuse: int = 0
     prompt_cache: Path | None = None
     """A folder in which cached pages outlive eviction and restarts."""
@@ -29,7 +31,8 @@ class EngineSettings:
     """Which GPU runs a bundle that was compiled for one."""
 
     def __post_init__(self) -> None:
-        for name in ("threads", "max_context", "kv_cache_tokens", "max_batch_tokens", "cache_reuse", "device"):
+        sizes = "max_context", "kv_cache_tokens", "max_batch_tokens", "max_image_tokens"
+        for name in ("threads", *sizes, "cache_reuse", "device"):
             value = getattr(self, name)
             least = {"cache_reuse": 0, "device": 0, "max_context": 2}.get(name, 1)
             if not (isinstance(value, int) and value >= least) and (value is not None or name == "cache_reuse"):

@@ -34,8 +34,8 @@ class ModelSpec:
 
     def served(self, bundle: Bundle, tokenizer: Tokenizer, context: int) -> ServedModel:
         template = self.template or bundle.chat_template
-        model = ServedModel.of(bundle.manifest, tokenizer, context, self.alias, template, self.trust_special_tokens)
-        return self.with_sampling(model)
+        reading = self.trust_special_tokens, self.settings.max_image_tokens
+        return self.with_sampling(ServedModel.of(bundle.manifest, tokenizer, context, self.alias, template, *reading))
 
     def with_sampling(self, model: ServedModel) -> ServedModel:
         adapters = {name: self.with_sampling(adapted) for name, adapted in model.adapters.items()}

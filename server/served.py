@@ -121,9 +121,10 @@ class ServedModel:
         alias: str | None,
         template: str | None,
         trust_special_tokens: bool = False,
+        max_image_tokens: int | None = None,
     ) -> "ServedModel":
         tokenizer.check_large = partial(limits.check_text, context)
-        images = ImageReader.of(manifest, tokenizer, context)
+        images = ImageReader.of(manifest, tokenizer, context, max_image_tokens)
 
         @cache
         def with_template(template: str | None) -> "ServedModel":

@@ -9,8 +9,13 @@ import pytest
 from PIL import Image
 
 from precast.runtime import Model
+from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.chat.tokenizer import Tokenizer
+from precast.runtime.options import read_chat
+from precast.runtime.settings import EngineSettings
 from precast.server import limits
-from support.seeing import file_of, picture
+from precast.server.loading import ModelSpec
+from support.seeing import FIRST_ADDED, file_of, picture
 from support.serving import serve_process
 
 DATA = base64.b64encode(file_of(picture(1, 50, 30))).decode()
@@ -64,6 +69,16 @@ def test_every_protocol_gives_pythons_answer(server, seeing_bundle):
         messages(server, [user(ANTHROPIC, TEXT)]),
     } == {(expected.content, expected.prompt_tokens)}
     assert "vision" in server.http.get("/v1/models").json()["data"][0]["abilities"]
+
+
+def test_max_image_tokens_scales_an_image_down_in_the_server_as_in_python(server, seeing_bundle):
+    bundle, asked = Bundle.open(seeing_bundle("smolvlm")), [user(OPENAI, TEXT)]
+    with Model(bundle.path, threads=1, max_image_tokens=9) as model:
+        ids = model.encode(asked)
+    spec = ModelSpec(path=bundle.path, settings=EngineSettings(max_image_tokens=9))
+    served = spec.served(bundle, Tokenizer(bundle.tokenizer_json), 1024)
+    assert served.prompter.encode(read_chat(asked, {})) == ids
+    assert ids.count(FIRST_ADDED) == 9 < server.post("/tokenize", messages=asked)["tokens"].count(FIRST_ADDED)
 
 
 def test_every_protocol_shows_an_image_in_a_tools_result(server):

@@ -27,9 +27,8 @@ def connect(
     contents, transport, context = spec.open(), RayTransport(handle), spec.settings.max_context
     assert context is not None
     manifest, tokenizer = contents.manifest, Tokenizer(contents.text(TOKENIZER))
-    model = ServedModel.of(
-        manifest, tokenizer, context, spec.alias, template or contents.chat_template(), trust_special_tokens
-    )
+    reading = template or contents.chat_template(), trust_special_tokens, spec.settings.max_image_tokens
+    model = ServedModel.of(manifest, tokenizer, context, spec.alias, *reading)
     admission = Admission(manifest, tokenizer, context) if model.generates else None
     return ClusterClient(transport, spec.fingerprint, admission), model
 

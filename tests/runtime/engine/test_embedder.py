@@ -1,3 +1,4 @@
+import asyncio
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -69,6 +70,7 @@ def test_step_has_no_padding_and_takes_along_each_job_that_it_can_finish():
 def test_prompt_is_added_only_on_request():
     model, text = Model(saved_bundle("bert-modules")), RECORDED["texts"][2]
     named = model.embed(text, prompt_name="query")
+    assert asyncio.run(model.aembed(text, prompt_name="query")).tobytes() == named.tobytes()
     assert named.tobytes() == model.embed(text, prompt=RECORDED["prompt"]).tobytes() != model.embed(text).tobytes()
     for inputs, options, said in (
         (text, {"prompt_name": "title"}, "Choose one of .*query"),
@@ -93,6 +95,7 @@ def test_rerank_sorts_and_keeps_the_order_of_equal_documents():
     ranked = model.rerank(RECORDED["query"], documents)
     assert [each.index for each in ranked] == [at + copy for at in order for copy in (0, 3)]
     assert model.rerank(RECORDED["query"], documents, top_n=2) == ranked[:2]
+    assert asyncio.run(model.arerank(RECORDED["query"], documents, top_n=2)) == ranked[:2]
     assert model.rerank("a", []) == []
     for call, said in (
         (lambda: model.rerank("a", "text"), "one text"),
