@@ -20,6 +20,8 @@ PROSE = (Path(__file__).parent.parent / "cli" / "benchmark" / "comparison.txt").
 WORKLOADS = [(1, 16), (64, 16), (16, 128), (4, 512)]
 """Inputs, and the tokens of each."""
 ROUNDS = 7
+LEAST_TOKENS = 1024
+"""Of one timing. A smaller workload is repeated, since waking the threads could take as long as it does."""
 
 
 def reference(session, batch):
@@ -33,9 +35,10 @@ def seconds(run, batch):
     # Both runtimes leave threads spinning for a moment, which must not count against the other.
     time.sleep(0.1)
     run(batch[:1])
-    start = time.perf_counter()
-    run(batch)
-    return time.perf_counter() - start
+    calls, start = -(-LEAST_TOKENS // sum(map(len, batch))), time.perf_counter()
+    for _ in range(calls):
+        run(batch)
+    return (time.perf_counter() - start) / calls
 
 
 def main():
