@@ -46,7 +46,7 @@ def trace_tower(tower: Tower, kv_dtype: KVType) -> Any:
 def _layout(tower: Tower, kv_dtype: KVType) -> PageLayout | None:
     """The pages last only as long as one tile is encoded, so there is nothing to gain by 8 bits."""
     pages = next((stage.attention.pages for stage in tower.stages if isinstance(stage, TowerBlock)), None)
-    return pages and PageLayout("f16" if kv_dtype == "q8" else kv_dtype, 2, pages.heads, pages.head_size)
+    return PageLayout("f16" if kv_dtype == "q8" else kv_dtype, 2, pages.heads, pages.head_size) if pages else None
 
 
 def _trace_stage(tower: Tower, number: int, processing: ImageProcessing, layout: PageLayout | None) -> Any:
