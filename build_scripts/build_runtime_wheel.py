@@ -26,7 +26,9 @@ RUNTIME_DEPENDENCIES = {
     "apache-tvm-ffi",
     "click",
     "jinja2",
+    "linkify-it-py",
     "llguidance",
+    "markdown-it-py",
     "msgspec",
     "numpy",
     "prometheus-client",
@@ -35,7 +37,7 @@ RUNTIME_DEPENDENCIES = {
     "uvicorn",
     "webencodings",
 }
-"""What those packages import. The versions come from pyproject.toml."""
+"""What those packages need. The versions come from pyproject.toml. Pillow and Pygments are left out for their size."""
 
 WHEEL_TAGS = {
     "x86-64": "manylinux_2_28_x86_64",

@@ -150,6 +150,8 @@ class Request:
     logprobs: int | None = None
     """Report each token's logprob, with this many of the likeliest tokens beside it."""
     score_prompt: bool = False
+    report_progress: bool = False
+    """Send an event with `progress` after each step that leaves some of the prompt unread."""
     cache_salt: str = ""
     adapter: str = ""
     """The name of one of the bundle's adapters, or nothing for the base model."""
@@ -198,7 +200,9 @@ class TokenEvent:
     """One token of an answer. The last event has `finish`; with `stop`, its token is a stop token, not text."""
 
     token: int | None
-    """None only when `max_tokens` leaves room for no token."""
+    """None beside `progress`, or when `max_tokens` leaves room for no token."""
+    progress: int | None = None
+    """With `report_progress`, before the first token: how much of the prompt has been read or found in the cache."""
     logprob: Logprob | None = None
     finish: Finish | None = None
     cached_tokens: int = 0

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from functools import partial
-from importlib.resources import files
+from pathlib import Path
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.applications import Starlette
@@ -18,6 +18,7 @@ from precast.server.errors import ApiError, json_response
 from precast.server.http.access import Access, Guard
 from precast.server.http.endpoint import Endpoint, Post, Service, require_health
 from precast.server.http.queue import RequestQueue, shutting_down
+from precast.server.markdown.route import Renderer
 from precast.server.metrics import Metrics, Monitor
 from precast.server.protocols import (
     anthropic,
@@ -36,10 +37,11 @@ from precast.server.registry import Choice, Registry
 from precast.server.served import EngineClient, Remote
 from precast.server.workers import Workers
 
+_MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
 _PAGE_FILES = {
-    "/": ("index.html", "text/html"),
-    "/chat.js": ("chat.js", "text/javascript"),
-    "/chat.css": ("chat.css", "text/css"),
+    "/" + file.name.removesuffix("index.html"): file
+    for file in Path(__file__).with_name("page").iterdir()
+    if file.suffix in _MEDIA_TYPES
 }
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
@@ -72,6 +74,7 @@ _POST_ROUTES = {
 
 def create_app(registry: Registry, queue: RequestQueue, access: Access) -> Starlette:
     service, metrics, created = Service(registry, queue, Workers()), Metrics(registry), int(time.time())
+    posts = _POST_ROUTES | {"/markdown": Post(without_model=Renderer(service.workers).answer)}
 
     def engines() -> list[EngineClient]:
         return [entry.running.engine for entry in registry.entries if entry.running]
@@ -107,7 +110,7 @@ def create_app(registry: Registry, queue: RequestQueue, access: Access) -> Starl
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     routes = [
-        *(Route(path, partial(Endpoint, service, post), methods=["POST"]) for path, post in _POST_ROUTES.items()),
+        *(Route(path, partial(Endpoint, service, post), methods=["POST"]) for path, post in posts.items()),
         Route("/health", health),
         Route("/v1/models", list_models),
         Route("/v1/models/{name:path}", get_model),
@@ -116,9 +119,10 @@ def create_app(registry: Registry, queue: RequestQueue, access: Access) -> Starl
         _json_route("/api/tags", partial(ollama_models.tags, registry)),
         _json_route("/api/ps", partial(ollama_models.running, registry)),
         _json_route("/api/version", lambda: {"version": ollama_models.VERSION}),
-        *(_page_route(path, *file) for path, file in _PAGE_FILES.items()),
+        *(_page_route(path, file) for path, file in _PAGE_FILES.items()),
     ]
-    middleware = [Middleware(Monitor, metrics, {route.path for route in routes})]
+    chatter = {"/markdown", *_PAGE_FILES} - {"/"}
+    middleware = [Middleware(Monitor, metrics, {route.path for route in routes}, chatter)]
     if access.origins:
         # Ahead of the guard: a browser's preflight carries no key, and a page must be able to read a refusal.
         options = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"], "expose_headers": ["Retry-After"]}
@@ -157,8 +161,8 @@ def _json_route(path: str, document: Callable[[], Document]) -> Route:
     return Route(path, send_document)
 
 
-def _page_route(path: str, name: str, media_type: str) -> Route:
-    content = files("precast.server").joinpath("page", name).read_bytes()
+def _page_route(path: str, file: Path) -> Route:
+    content, media_type = file.read_bytes(), _MEDIA_TYPES[file.suffix]
 
     async def send_file(request: Request) -> Response:
         return Response(content, headers=_PAGE_HEADERS, media_type=media_type)

@@ -45,6 +45,8 @@ WRITTEN_GRAMMAR_CHARACTERS = 2**17
 EMBEDDING_INPUTS = 2048
 EMBEDDING_TOKENS = 2**20
 """Of all the inputs of one request."""
+MARKDOWN_CHARACTERS = 2**18
+"""Of a text that is rendered for the chat page."""
 PREPARING_SECONDS = 30.0
 """How long parsing, the template and tokenizing may take together."""
 HEADER_SECONDS = 20.0

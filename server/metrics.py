@@ -99,10 +99,12 @@ def _figures(entry: Entry) -> Tally[str]:
 class Monitor:
     """Middleware that records each request once it has ended. Of a client's text it logs the path and names alone."""
 
-    def __init__(self, app: ASGIApp, metrics: Metrics, routes: Collection[str]) -> None:
+    def __init__(self, app: ASGIApp, metrics: Metrics, routes: Collection[str], chatter: Collection[str]) -> None:
+        """The routes of `chatter` are called too often to log, unless they fail."""
         self._app = app
         self._metrics = metrics
         self._routes = routes
+        self._chatter = chatter
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -126,6 +128,8 @@ class Monitor:
         reply: Reply | None = scope.pop(REPLY_KEY, None)
         status, path, model = error.status if error else status, scope["path"], scope.get(MODEL_KEY, "")
         self._metrics.requests.labels(path if path in self._routes else "other", status, model).inc()
+        if status == 200 and path in self._chatter:
+            return
         line = f"{quote(scope['method'][:10])} {quote(path[:100], errors='replace')} {status} {seconds:.2f}s"
         if model and not self._metrics.models.lone:
             line += f" model={model}"

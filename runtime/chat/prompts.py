@@ -90,6 +90,7 @@ class GenerationOptions:
     ignore_eos: bool = False
     logprobs: int | None = None
     score_prompt: bool = False
+    report_progress: bool = False
     cache_salt: str = ""
     adapter: str = ""
     strict_schema: bool = True
@@ -274,6 +275,7 @@ def _job(
             ignore_eos=options.ignore_eos,
             logprobs=options.logprobs,
             score_prompt=options.score_prompt,
+            report_progress=options.report_progress and choice == 0,
             cache_salt=options.cache_salt,
             adapter=options.adapter,
             constraint=Constraint(grammar=grammar, reasoning=reasoning) if constrained else None,

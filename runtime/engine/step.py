@@ -290,11 +290,19 @@ class EngineCore:
                 self.drafted_tokens += len(chunk.draft)
                 if not sequence.samples and not sequence.pending and sequence not in self._ending:
                     self._emit(sequence, None, None, "length")
+                if sequence.request.report_progress and sequence not in self._ending:
+                    self._report_progress(sequence)
         for sequence, suspect in self._ending.items():
             self.remove(sequence, suspect=suspect)
         results = self._results
         self._results, self._ending, self._spoiled, self._ahead = [], {}, set(), set()
         return results
+
+    def _report_progress(self, sequence: Sequence) -> None:
+        if len(sequence.tokens) == len(sequence.request.prompt):
+            read = sequence.computed + sum(map(len, sequence.moved))
+            event = TokenEvent(token=None, progress=read, cached_tokens=sequence.cached_tokens or 0)
+            self._results.append((sequence, event))
 
     def _emit(self, sequence: Sequence, token: int | None, logprob: Logprob | None, finish: Finish | None) -> None:
         scores, sequence.scores = sequence.scores, None

@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 import re
+import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -18,6 +19,18 @@ def on_huge_pages(memory: mmap.mmap) -> mmap.mmap:
     with suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memory
+
+
+def limit_memory(extra: int) -> None:
+    """Let this process, a child that works on a client's text, grow by some bytes and no more."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # Only Linux has these files, or enforces the limit. A limit that is already lower stays.
+    with suppress(OSError, ValueError):
+        limit = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + extra
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    # If the machine itself runs out, this process goes before the engine does.
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
 
 
 def read_sparsely(address: int, size: int) -> None:

@@ -7,7 +7,6 @@ memory or stack runs out. So the system enforces the budget, by ending the proce
 import gc
 import os
 import pickle
-import resource
 import select
 import signal
 import socket
@@ -16,13 +15,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from io import BufferedIOBase
-from pathlib import Path
 
 import numpy as np
 
 from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.errors import RequestError
-from precast.runtime.host.resources import return_freed_memory
+from precast.runtime.host.resources import limit_memory, return_freed_memory
 from precast.runtime.sampling.grammar import Guides
 from precast.runtime.sampling.remote import GRAMMAR_MEMORY, GRAMMAR_SECONDS, SECONDS_PER_TOKEN, Answer, send
 from precast.runtime.sampling.sampler import Guide
@@ -69,7 +67,7 @@ def _work(guides: Guides, connection: socket.socket, stream: BufferedIOBase) -> 
 
     def answer() -> None:
         try:
-            _limit_memory()
+            limit_memory(GRAMMAR_MEMORY)
             _answer(guides, stream)
         finally:
             os._exit(0)
@@ -82,17 +80,6 @@ def _work(guides: Guides, connection: socket.socket, stream: BufferedIOBase) -> 
     hang_up = select.poll()
     hang_up.register(connection, select.POLLHUP)
     hang_up.poll()
-
-
-def _limit_memory() -> None:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    # Only Linux has these files, or enforces the limit. A limit that is already lower stays.
-    with suppress(OSError, ValueError):
-        limit = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + GRAMMAR_MEMORY
-        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
-    # If the machine itself runs out, a grammar goes before the engine does.
-    with suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")
 
 
 def _allow_time(seconds: float) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -47,13 +47,15 @@ _STREAM_HEADERS = [
 
 
 class Post(NamedTuple):
-    """A route that a model answers."""
+    """A route that takes a body."""
 
     translate: Translate | None = None
     """None where the head always has the answer."""
     needs: Ability | None = None
     read_head: Callable[[bytes], Head] | None = None
     """None where a body has only `model` to say."""
+    without_model: Callable[[bytes], Awaitable[Document]] | None = None
+    """Answers a route that concerns no model, in place of all the above."""
 
 
 class _Named(msgspec.Struct):
@@ -99,7 +101,10 @@ class Endpoint:
                 await self._check_text_size(body)
                 watcher = asyncio.create_task(self._watch(ticket))
                 try:
-                    await self._dispatch(body, ticket)
+                    if self._post.without_model:
+                        await self._write(encode(await self._post.without_model(body)), last=True)
+                    else:
+                        await self._dispatch(body, ticket)
                 finally:
                     watcher.cancel()
         except Exception as error:
@@ -180,10 +185,13 @@ class Endpoint:
                         await self._write(reply.heartbeat())
                     traffic = self._traffic
                     continue
-                deltas = reply.read(*arrival)
+                answer, event = arrival
+                deltas = reply.read(answer, event) if event.progress is None else None
                 if reply.stream:
-                    # Only with the first token is it known that the request was accepted, and so what its status is.
-                    await self._write(chain(() if opened else reply.opening(), reply.update(arrival[0], deltas)))
+                    # Only with the first event is it known that the request was accepted, and so what its status is.
+                    opening = () if opened else reply.opening()
+                    events = reply.progress(answer, event) if deltas is None else reply.update(answer, deltas)
+                    await self._write(chain(opening, events))
                     opened = True
         await self._write(reply.closing() if reply.stream else encode(reply.whole()), last=True)
 

@@ -97,6 +97,7 @@ class Body(ChatFields, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     stream_options: StreamOptions | None = None
+    return_progress: bool = False
 
 
 def create(data: bytes, model: ServedModel) -> Reply:
@@ -111,6 +112,7 @@ def create(data: bytes, model: ServedModel) -> Reply:
         stop=body.stop,
         logprobs=most_logprobs(body.top_logprobs if body.logprobs else None, body.prompt_logprobs, body.stream),
         score_prompt=body.prompt_logprobs is not None,
+        report_progress=body.stream and body.return_progress,
     )
     return ChatReply(model.require_prompter().job(_chat(body), options), model, body)
 
@@ -180,6 +182,9 @@ class ChatReply(ChoicesReply):
             message["tool_calls"] = calls
         logprobs = self._logprobs(answer, 0)
         return {"index": answer.index, "message": message, "logprobs": logprobs, "finish_reason": answer.finish}
+
+    def empty_choice(self) -> Document:
+        return {"delta": {}}
 
     def opening(self) -> Events:
         for answer in self.answers:

@@ -33,6 +33,7 @@ class Body(GenerationFields, kw_only=True):
     add_special_tokens: bool = True
     response_format: OutputFormat | None = None
     stream_options: StreamOptions | None = None
+    return_progress: bool = False
 
 
 def create(data: bytes, model: ServedModel) -> Reply:
@@ -55,6 +56,7 @@ def create(data: bytes, model: ServedModel) -> Reply:
         stop=body.stop,
         logprobs=most_logprobs(body.logprobs, body.prompt_logprobs, body.stream),
         score_prompt=(body.echo and body.logprobs is not None) or body.prompt_logprobs is not None,
+        report_progress=body.stream and body.return_progress,
     )
     texts = []
     if body.echo or body.logprobs is not None:
@@ -149,6 +151,9 @@ class CompletionReply(ChoicesReply):
 
     def choice(self, answer: Answer) -> Document:
         return self._choice(answer, answer.text(), first=True) | self.prompt_logprobs(answer, self._prompt_top)
+
+    def empty_choice(self) -> Document:
+        return {"text": ""}
 
     def update(self, answer: Answer, deltas: Sequence[Delta]) -> Events:
         choice = self._choice(answer, "".join([delta.text for delta in deltas]), first=len(answer.tokens) <= 1)

@@ -1,5 +1,6 @@
 """What OpenAI's completions and chat completions have in common."""
 
+import time
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 
@@ -8,6 +9,7 @@ from msgspec import Struct
 from precast.runtime.chat.answers import Answer
 from precast.runtime.chat.prompts import Job
 from precast.runtime.errors import RequestError
+from precast.runtime.request import TokenEvent
 from precast.server import limits
 from precast.server.errors import ApiError
 from precast.server.protocols.encoding import LazyList, data_event
@@ -52,6 +54,10 @@ class ChoicesReply(Reply):
     @abstractmethod
     def choice(self, answer: Answer) -> Document: ...
 
+    @abstractmethod
+    def empty_choice(self) -> Document:
+        """Return the fields of a chunk's choice that adds no text."""
+
     def whole(self) -> Document:
         return self._last([self.choice(answer) for answer in self.answers])
 
@@ -62,6 +68,16 @@ class ChoicesReply(Reply):
             if not self._unfinished and not self._include_usage:
                 chunk["timings"] = self.timings()
         return data_event(chunk)
+
+    def progress(self, answer: Answer, event: TokenEvent) -> Events:
+        choice = {"index": answer.index, **self.empty_choice(), "logprobs": None, "finish_reason": None}
+        figures = {
+            "total": len(answer.request.prompt),
+            "cache": event.cached_tokens,
+            "processed": event.progress,
+            "time_ms": round(1000 * (time.perf_counter() - self.started_at)),
+        }
+        return data_event({**self._envelope, "choices": [choice], "prompt_progress": figures})
 
     def closing(self) -> Events:
         if self._include_usage:

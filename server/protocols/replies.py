@@ -98,7 +98,11 @@ class Reply(ABC):
     def whole(self) -> Document: ...
 
     def opening(self) -> Events:
-        """Return the events that come before any delta. The first token has arrived by now."""
+        """Return the events that come before any delta. The first token, or some progress, has arrived by now."""
+        return ()
+
+    def progress(self, answer: Answer, event: TokenEvent) -> Events:
+        """Return the events that say how much of a prompt has been read, in a protocol that can ask for them."""
         return ()
 
     @abstractmethod

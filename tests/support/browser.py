@@ -10,7 +10,7 @@ import httpx
 from support.commands import require_program
 from support.serving import wait_until
 
-ENTER, SHIFT, ESCAPE, TAB = "\ue007", "\ue008", "\ue00c", "\ue004"
+ENTER, SHIFT, CONTROL, ESCAPE, TAB = "\ue007", "\ue008", "\ue009", "\ue00c", "\ue004"
 
 
 class Browser:
@@ -25,12 +25,47 @@ class Browser:
     def devtools(self, command, **parameters):
         return self.call("goog/cdp/execute", cmd=command, params=parameters)
 
-    def evaluate(self, expression):
-        return self.call("execute/sync", script=f"return {expression}", args=[])
+    def evaluate(self, expression, *arguments):
+        return self.call("execute/sync", script=f"return {expression}", args=arguments)
 
     def text(self, selector):
         """Return the visible text of the last element that matches."""
         return self.evaluate(f"[...document.querySelectorAll({selector!r})].at(-1)?.innerText ?? ''")
+
+    def texts(self, selector):
+        return self.evaluate(f"[...document.querySelectorAll({selector!r})].map((each) => each.textContent)")
+
+    def value(self, selector):
+        return self.evaluate(f"document.querySelector({selector!r}).value")
+
+    def click(self, selector, times=1):
+        """Click the last element that matches with the mouse, once it can be, and then wherever that was."""
+        usable = f"[...document.querySelectorAll({selector!r})].filter((e) => e.checkVisibility() && !e.disabled)"
+        element = wait_until(lambda: self.evaluate(f"{usable}.at(-1)"))
+        centre = "(e.scrollIntoView({block: 'nearest'}), e.getBoundingClientRect().toJSON())"
+        box = self.evaluate(f"((e) => {centre})(arguments[0])", element)
+        at = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2, "button": "left"}
+        for count in range(1, times + 1):
+            for kind in ("mousePressed", "mouseReleased"):
+                self.devtools("Input.dispatchMouseEvent", type=kind, clickCount=count, **at)
+
+    @contextlib.contextmanager
+    def other_tab(self):
+        """Open a tab and go to it. Yield a function that goes from either to the other."""
+        tabs = [self._session.get("window").json()["value"], self.call("window/new", type="window")["handle"]]
+        first, second = tabs
+
+        def switch():
+            tabs.reverse()
+            self.call("window", handle=tabs[0])
+
+        switch()
+        try:
+            yield switch
+        finally:
+            self.call("window", handle=second)
+            self._session.delete("window")
+            self.call("window", handle=first)
 
     def act(self, selector, action, **body):
         (element,) = self.call("element", using="css selector", value=selector).values()
@@ -53,7 +88,7 @@ class Browser:
 
 
 @contextlib.contextmanager
-def open_browser(folder):
+def open_browser(folder, kind=Browser):
     chromium = require_program("chromium", "chromium")
     log = folder / "driver.log"
     with log.open("w") as output:
@@ -68,7 +103,7 @@ def open_browser(folder):
             session = Browser(client).call("session", capabilities={"alwaysMatch": wanted})["sessionId"]
             client.base_url = f"{url}/session/{session}"
             try:
-                yield Browser(client)
+                yield kind(client)
             finally:
                 client.delete(f"{url}/session/{session}")
     finally:

@@ -131,6 +131,8 @@ class ScriptedModel:
         """In place of stopping: an exception to raise, "wait" or "repeat"."""
         self.delay = 0
         """Seconds before each token."""
+        self.read = None
+        """While this is a number, a request for progress is told it and gets no token."""
         self.requests = []
         self.running = 0
         self.tokens = 0
@@ -151,6 +153,9 @@ class ScriptedModel:
         guide = self._guides.start(request.constraint) if request.constraint else None
         self.running += 1
         try:
+            while request.report_progress and self.read is not None:
+                yield TokenEvent(token=None, progress=self.read)
+                await asyncio.sleep(0.05)
             for count, token in enumerate(speak(self.tokenizer, guide, self.script), 1):
                 if token == END and self.then:
                     break
@@ -184,15 +189,21 @@ def serve_scripted(template=templates.QWEN, max_queue=64, tokenizer=None, **acce
         context=scripted.context,
         default_sampling=Sampling(temperature=0.6, top_k=20),
     )
+    with serve_registry(Registry.of(scripted, model), max_queue, **access) as clients:
+        clients.model = scripted
+        yield clients
+
+
+@contextlib.contextmanager
+def serve_registry(registry, max_queue=64, **access):
     queue = RequestQueue(max_queue)
-    server = Server(create_app(Registry.of(scripted, model), queue, Access(**access)), queue, 0, lambda: None)
+    server = Server(create_app(registry, queue, Access(**access)), queue, 0, lambda: None)
     with (
         listen("127.0.0.1", 0) as listener,
         contextlib.closing(Clients(url_of(listener))) as clients,
     ):
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
-        clients.model = scripted
         try:
             yield clients
         finally:

@@ -1,0 +1,1 @@
+"""Markdown for the chat page."""
