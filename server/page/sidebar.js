@@ -54,10 +54,17 @@ function rowOf(chat) {
   return row;
 }
 
+// Shows the menu of one row, or of none.
+function unfold(row) {
+  for (const each of list.querySelectorAll(".row")) {
+    each.querySelector(".menu").hidden = each !== row;
+    each.querySelector(".more").ariaExpanded = each === row;
+  }
+}
+
 function newRow(chat) {
   const row = fromTemplate("row-template");
   const [link, name, menu, more] = ["a", "input", ".menu", ".more"].map((selector) => row.querySelector(selector));
-  const unfold = (open) => ([menu.hidden, more.ariaExpanded] = [!open, open]);
   const actions = {
     rename() {
       [link.hidden, name.hidden, name.value] = [true, false, chat.title];
@@ -68,9 +75,9 @@ function newRow(chat) {
   };
   link.href = `#${chat.id}`;
   link.addEventListener("click", () => narrow.matches && setOpen(false));
-  more.addEventListener("click", () => unfold(menu.hidden));
+  more.addEventListener("click", () => unfold(menu.hidden ? row : null));
   menu.addEventListener("click", ({ target }) => {
-    unfold(false);
+    more.focus();
     actions[target.dataset.action]?.();
   });
   name.addEventListener("blur", () => {
@@ -130,6 +137,7 @@ byId("sidebar").addEventListener("keydown", (event) => {
   setOpen(false);
   byId("toggle-sidebar").focus();
 });
+document.addEventListener("click", ({ target }) => target.closest(".more") || unfold(null));
 search.addEventListener("input", redraw);
 chatEvents.addEventListener("list", redraw);
 narrow.addEventListener("change", () => setOpen(!narrow.matches));

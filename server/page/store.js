@@ -36,7 +36,8 @@ async function transact(mode, action) {
     const request = action(transaction.objectStore("records"));
     transaction.oncomplete = () => resolve(request?.result);
     transaction.onabort = () => reject(transaction.error);
-    transaction.commit();
+    // Committed by hand, a read of a large record can complete in Chromium before it has its result.
+    if (mode === "readwrite") transaction.commit();
   });
 }
 

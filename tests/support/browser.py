@@ -30,7 +30,9 @@ class Browser:
 
     def text(self, selector):
         """Return the visible text of the last element that matches."""
-        return self.evaluate(f"[...document.querySelectorAll({selector!r})].at(-1)?.innerText ?? ''")
+        return self.evaluate(
+            f"((e) => e?.checkVisibility() ? e.innerText : '')([...document.querySelectorAll({selector!r})].at(-1))"
+        )
 
     def texts(self, selector):
         return self.evaluate(f"[...document.querySelectorAll({selector!r})].map((each) => each.textContent)")

@@ -46,12 +46,13 @@ class Page(Browser):
         """Wait until the last element that matches shows some text."""
         with contextlib.suppress(AssertionError):
             wait_until(lambda: text in self.text(selector), 30)
-        assert text in self.text(selector)
+        shown = self.text(selector)
+        assert text in shown, f"{selector} shows {shown!r}, on a page that reads {self.text('body')[:2000]!r}"
 
     def expect_all(self, selector, texts):
         with contextlib.suppress(AssertionError):
             wait_until(lambda: self.texts(selector) == texts, 30)
-        assert self.texts(selector) == texts
+        assert self.texts(selector) == texts, self.texts(selector)
 
     def insert(self, text):
         """Put text where the focus is, all at once, as pasting does."""

@@ -205,6 +205,7 @@ def test_two_tabs_agree_and_overwrite_nothing(page, server, model):
     page.click("#open-settings")
     page.overwrite("[name=top_k]", "7")
     with page.other_tab() as switch:
+        page.emulate(1000, 700, "light")
         page.load(address)
         page.click("#open-settings")
         page.press(f"Be brief.{TAB}0.25{ENTER}")
