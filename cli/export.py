@@ -27,6 +27,8 @@ def command(output: Path, target: str | None, tokens_only: bool, **source: Any) 
         raise click.UsageError("An export has no --adapter to choose among. Merge one with --lora.")
     if source["mmproj"]:
         raise click.UsageError("An export reads no images. Leave out --mmproj.")
+    if source["gpu_layers"] is not None or source["cpu_experts"]:
+        raise click.UsageError("An export runs on a CPU alone. Leave out --gpu-layers and --cpu-experts.")
     # A bundle's vision tower is left behind with no rebuild.
     source["text_only"] = not storage.is_bundle(source["model"])
     export = Export(output, target or "native", Progress(shown=True))
@@ -38,4 +40,5 @@ def command(output: Path, target: str | None, tokens_only: bool, **source: Any) 
 
 _SHARED = {option.name: cast(click.Option, option) for option in command.params}
 _SHARED["target"].help = "native, x86-64, aarch64, macos-arm64 or windows-x86-64.  [default: native]"
-_SHARED["adapters"].hidden = _SHARED["mmproj"].hidden = _SHARED["text_only"].hidden = True
+for _name in ("adapters", "mmproj", "text_only", "gpu_layers", "cpu_experts"):
+    _SHARED[_name].hidden = True

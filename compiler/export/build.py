@@ -52,13 +52,13 @@ class Export:
                         f"{format_bytes(free)} left. Free some space there, or choose another place."
                     )
                 (folder := staging / "export").mkdir()
-                self._toolchain.build(*self.generate(description, staging, folder), staging, folder)
+                self._toolchain.build(*self._generate(description, staging, folder), staging, folder)
                 publish(folder, self._output, EXPORT)
         except OSError as error:
             raise CompileError(describe_os_error(error, self._output)) from None
         self._progress.say(f"Exported {manifest.name} in {time.monotonic() - start:.0f} s")
 
-    def generate(self, description: Description, scratch: Path, folder: Path) -> tuple[list[Path], list[Path]]:
+    def _generate(self, description: Description, scratch: Path, folder: Path) -> tuple[list[Path], list[Path]]:
         """Write the weights into a folder, and return the model's C sources and objects, which are in `scratch`."""
         jobs = [
             VariantJob(

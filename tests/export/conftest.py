@@ -10,6 +10,12 @@ def bundle(tiny_bundle):
 
 
 @pytest.fixture(scope="session")
+def usual_bundle(tiny_bundle):
+    """With the cache that quantized weights get by default."""
+    return tiny_bundle("q8", "q16")
+
+
+@pytest.fixture(scope="session")
 def folder(bundle):
     return exported(bundle)
 

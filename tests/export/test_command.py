@@ -58,6 +58,8 @@ def test_a_tokenizer_that_cannot_be_reproduced_is_named_and_tokens_only_leaves_i
         ("--target=cuda:sm_90", "Choose one of native, x86-64, aarch64, macos-arm64, windows-x86-64"),
         ("--adapter=sql=./sql", "Merge one with --lora"),
         ("--mmproj=tower.gguf", "reads no images"),
+        ("--gpu-layers=0", "runs on a CPU alone"),
+        ("--cpu-experts", "runs on a CPU alone"),
     ],
 )
 def test_a_flag_that_cannot_apply_is_refused_before_the_model_is_looked_for(tmp_path, flag, message):

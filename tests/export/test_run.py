@@ -68,6 +68,7 @@ def test_it_finds_its_weights_from_a_link_with_no_environment(folder, tmp_path):
     [
         (("--nonsense",), 2, "No such option: --nonsense"),
         (("--dry-multiplier=1",), 2, "DRY and XTC need"),
+        (("--image", "photo.jpg"), 2, "reads no images"),
         (("--seed",), 2, "needs a value"),
         (("--seed", str(2**64)), 2, "64 bits"),
         (("--threads=0",), 2, "at least 1"),
@@ -85,6 +86,10 @@ def test_a_mistake_is_named(folder, arguments, status, message):
     result = run(folder / "run", *arguments)
     assert (result.returncode, result.stdout) == (status, "")
     assert message in result.stderr
+
+
+def test_the_command_for_an_image_is_refused_and_never_sent_as_text(folder):
+    assert "reads no images" in refusal(folder / "run", input="/image photo.jpg\n", stdin=None)
 
 
 def test_a_terminal_gets_no_control_characters_and_ctrl_c_ends_only_the_line(folder):

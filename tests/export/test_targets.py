@@ -16,11 +16,12 @@ pytestmark = pytest.mark.skipif(
 )
 
 FLAGS = *SAMPLED, "--system", "Réponds vite 😀"
+RUNNABLE = [each.name for each in TARGETS["x86-64"].variants if processor.features().issuperset(each.features)]
 
 
 @pytest.fixture(scope="module")
-def expected(bundle):
-    return printed_by_python(bundle, *FLAGS, stdin=CHAT)
+def expected(usual_bundle):
+    return printed_by_python(usual_bundle, *FLAGS, stdin=CHAT)
 
 
 def needs_only_glibc_2_28(file):
@@ -34,19 +35,25 @@ def test_the_library_can_detect_every_feature_that_a_variant_needs():
     assert needed <= set(re.findall(r'"(\w+)"', (SOURCES / "c" / "processor.c").read_text()))
 
 
+@pytest.mark.parametrize("variants", [("i8mm", "dotprod"), pytest.param(None, marks=pytest.mark.matrix)], ids=str)
 @pytest.mark.parametrize(("cpu", "variant"), [("cortex-a72", "neon"), ("cortex-a76", "dotprod"), ("max", "i8mm")])
-def test_arm_processor_picks_its_variant_and_prints_the_same(bundle, expected, cpu, variant):
-    root, folder = ROOT / "build" / "arm64", exported(bundle, "aarch64")
+def test_arm_processor_picks_its_variant_and_prints_the_same(usual_bundle, expected, cpu, variant, variants):
+    root, folder = ROOT / "build" / "arm64", exported(usual_bundle, "aarch64", variants=variants)
     require(root.exists(), "arm64's libc is missing: run build_scripts/fetch_arm64_python.sh")
     command = require_program("qemu-aarch64", "qemu-user"), "-cpu", cpu, "-L", root, folder / "run"
+    if variants and variant not in variants:
+        assert "needs ASIMDDP, which this processor lacks" in refusal(*command)
+        return
     assert f"Kernels  {variant} on" in run(*command).stderr
     assert printed(*command, *FLAGS, stdin=CHAT) == expected
     needs_only_glibc_2_28(folder / "run")
     needs_only_glibc_2_28(folder / "libprecast.so")
 
 
-def test_windows_prints_the_same_under_wine(bundle, expected, tmp_path):
-    wine, folder = require_program("wine", "wine and wine64"), exported(bundle, "windows-x86-64")
+@pytest.mark.parametrize("variants", [RUNNABLE[:1], pytest.param(None, marks=pytest.mark.matrix)], ids=["best", "all"])
+def test_windows_prints_the_same_under_wine(usual_bundle, expected, tmp_path, variants):
+    wine = require_program("wine", "wine and wine64")
+    folder = exported(usual_bundle, "windows-x86-64", variants=variants)
     assert {file.name for file in folder.glob("*.[del][lxi]?")} == {"precast.dll", "precast.lib", "run.exe"}
     # With no Mono or Gecko, which Wine would offer to download.
     env = {
@@ -57,15 +64,17 @@ def test_windows_prints_the_same_under_wine(bundle, expected, tmp_path):
     }
     try:
         assert printed(wine, folder / "run.exe", *FLAGS, stdin=CHAT, env=env) == expected
-        plainest = env | {"PRECAST_VARIANT": "x86-64-v2"}
-        assert printed(wine, folder / "run.exe", *FLAGS, stdin=CHAT, env=plainest) == expected
+        assert f"Kernels  {RUNNABLE[0]} on" in run(wine, folder / "run.exe", env=env).stderr
+        for variant in (variants or RUNNABLE)[1:]:
+            forced = env | {"PRECAST_VARIANT": variant}
+            assert printed(wine, folder / "run.exe", *FLAGS, stdin=CHAT, env=forced) == expected
 
         zig = sys.executable, "-m", "ziglang", "cc", "-target", "x86_64-windows-gnu", "-O2", "-s", f"-I{folder}"
         output_of(*zig, ROOT / "examples" / "chat" / "chat.c", folder / "precast.lib", "-o", tmp_path / "chat.exe")
         shutil.copy(folder / "precast.dll", tmp_path)
         shutil.copy(folder / "weights.safetensors", tmp_path)
         found = printed(wine, tmp_path / "chat.exe", tmp_path / "weights.safetensors", "one", env=env)
-        once = printed_by_python(bundle, "one", "--seed=0", "--max-tokens=64")
+        once = printed_by_python(usual_bundle, "one", "--seed=0", "--max-tokens=64")
         assert found.replace(b"\r\n", b"\n").rstrip(b"\n") == once.rstrip(b"\n")
     finally:
         output_of(require_program("wineserver", "wine"), "--wait", env=env)
@@ -73,9 +82,11 @@ def test_windows_prints_the_same_under_wine(bundle, expected, tmp_path):
 
 
 @pytest.mark.matrix
-def test_x86_processors_pick_their_variants_and_print_the_same(bundle, expected, tmp_path):
-    folder, qemu = exported(bundle, "x86-64"), require_program("qemu-x86_64", "qemu-user")
-    assert printed(folder / "run", *FLAGS, stdin=CHAT) == expected
+def test_x86_processors_pick_their_variants_and_print_the_same(usual_bundle, expected, tmp_path):
+    folder, qemu = exported(usual_bundle, "x86-64"), require_program("qemu-x86_64", "qemu-user")
+    assert f"Kernels  {RUNNABLE[0]} on" in run(folder / "run").stderr
+    for variant in RUNNABLE:
+        assert printed(folder / "run", *FLAGS, stdin=CHAT, env={"PRECAST_VARIANT": variant}) == expected
     for cpu, variant in (("Nehalem", "x86-64-v2"), ("Haswell", "avx2")):
         assert f"Kernels  {variant} on" in run(qemu, "-cpu", cpu, folder / "run").stderr
         assert printed(qemu, "-cpu", cpu, folder / "run", *FLAGS, stdin=CHAT) == expected
@@ -89,8 +100,8 @@ def test_x86_processors_pick_their_variants_and_print_the_same(bundle, expected,
 
 
 @pytest.mark.matrix
-def test_macos_links_against_its_system_library_alone(bundle):
-    folder, objdump = exported(bundle, "macos-arm64"), require_program("llvm-objdump", "llvm")
+def test_macos_links_against_its_system_library_alone(usual_bundle):
+    folder, objdump = exported(usual_bundle, "macos-arm64"), require_program("llvm-objdump", "llvm")
     assert (folder / "libprecast.a").read_bytes().startswith(b"!<arch>\n#1/"), "Apple's linker needs BSD's form"
     for name, own in (("run", set()), ("libprecast.dylib", {"@rpath/libprecast.dylib"})):
         used = output_of(objdump, "--macho", "--dylibs-used", folder / name)

@@ -5,12 +5,15 @@ import hashlib
 import os
 import subprocess
 from ctypes import POINTER, byref, c_bool, c_char, c_char_p, c_double, c_float, c_int, c_int32, c_size_t, c_void_p
+from dataclasses import replace
 from importlib.util import find_spec
+from unittest import mock
 
 from click.testing import CliRunner
 
 from precast.cli.main import main
 from precast.compiler.export.build import Export
+from precast.compiler.export.variants import export_target
 from precast.runtime.bundle.writing import locked
 from support.commands import ROOT, require
 
@@ -33,17 +36,23 @@ SAMPLED += "--typical-p=0.9", "--repetition-penalty=1.2", "--presence-penalty=0.
 CHAT = '\ufeffone\r\n\n"""two\nlinés"""\nthree\n /clear \n/help\nfour\n'.encode()
 
 
-def exported(bundle, target="native", tokens_only=False):
-    """Return a folder that is kept until the bundle or the code that exports it changes."""
+def exported(bundle, target="native", tokens_only=False, variants=None):
+    """Return a folder that is kept until the bundle or the code that exports it changes.
+
+    Naming some of a target's `variants` saves the seconds that each of the others takes to compile.
+    """
     require(target == "native" or find_spec("ziglang"), 'zig is missing: pip install ".[cross]"')
-    digest = hashlib.sha256(repr((bundle, target, tokens_only)).encode() + (bundle / "manifest.json").read_bytes())
+    spec = export_target(target)
+    spec = replace(spec, variants=tuple(each for each in spec.variants if not variants or each.name in variants))
+    digest = hashlib.sha256(repr((bundle, target, tokens_only, variants)).encode())
+    digest.update((bundle / "manifest.json").read_bytes())
     for file in sorted(SOURCES.rglob("*.*")):
         digest.update(b"" if "__pycache__" in file.parts else file.read_bytes())
     folder = ROOT / ".pytest_cache" / "exports" / digest.hexdigest()[:12] / "mon modèle"
     folder.parent.mkdir(parents=True, exist_ok=True)
     # Not the folder's own parent, which publishing locks.
     (lock := folder.parent / "lock").touch()
-    with locked(lock):
+    with locked(lock), mock.patch("precast.compiler.export.build.export_target", return_value=spec):
         if not folder.exists():
             Export(folder, target).write(bundle, tokens_only)
     return folder

@@ -34,7 +34,7 @@ static precast_status settle(const precast_model *model, precast_settings *setti
     return pc_fail(error, PRECAST_INVALID, "A step can have at most %zu tokens, not %zu.", pc_export.step_tokens,
                    settings->step_tokens);
   }
-  if (!settings->threads) settings->threads = smaller(pc_usable_cores(), MOST_THREADS);
+  if (!settings->threads) settings->threads = smaller(pc_default_threads(), MOST_THREADS);
   if (pc_export.dimensions) {
     // An embedder reads its whole input at once.
     settings->step_tokens = settings->capacity = settings->capacity ? settings->capacity : pc_export.context;

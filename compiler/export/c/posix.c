@@ -5,9 +5,7 @@
 #ifndef _WIN32
 #include <errno.h>
 #include <fcntl.h>
-#include <sched.h>
 #include <stdint.h>
-#include <stdio.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -53,32 +51,6 @@ char *pc_reserve(size_t size) {
 
 void pc_release(char *memory, size_t size) {
   if (memory) munmap(memory, size);
-}
-
-// Returns a container's limit: the first number of a file of its cgroup, divided by the second if there is one.
-static size_t limit_in(const char *path) {
-  FILE *file = fopen(path, "re");
-  if (!file) return SIZE_MAX;
-  size_t amount, period = 1;
-  int found = fscanf(file, "%zu %zu", &amount, &period);
-  fclose(file);
-  return found > 0 && period ? amount / period : SIZE_MAX;
-}
-
-size_t pc_usable_cores(void) {
-  long online = sysconf(_SC_NPROCESSORS_ONLN);
-#ifdef CPU_COUNT
-  cpu_set_t allowed;
-  if (!sched_getaffinity(0, sizeof allowed, &allowed)) online = CPU_COUNT(&allowed);
-#endif
-  size_t quota = limit_in("/sys/fs/cgroup/cpu.max");
-  return online < 1 || !quota ? 1 : quota < (size_t)online ? quota : (size_t)online;
-}
-
-size_t pc_usable_memory(void) {
-  size_t installed = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
-  size_t limit = limit_in("/sys/fs/cgroup/memory.max");
-  return limit < installed ? limit : installed;
 }
 
 struct tm pc_local_time(void) {

@@ -51,7 +51,7 @@ typedef struct precast_context precast_context;
 
 /* None of these changes an answer. A field that is 0 takes its default. */
 typedef struct {
-  size_t threads;     /* Every usable core. */
+  size_t threads;     /* One for each fast core that the process may use. */
   size_t capacity;    /* Most tokens of a prompt and its answer: the model's, up to 32,768 and to what memory holds. */
   size_t step_tokens; /* Most tokens that are read at once: 128. Up to 512 takes memory, and suits many threads. */
 } precast_settings;

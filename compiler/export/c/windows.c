@@ -3,6 +3,7 @@
 #ifdef _WIN32
 #define WIN32_LEAN_AND_MEAN
 #include <errno.h>
+#include <stdint.h>
 #include <stdlib.h>
 #include <windows.h>
 
@@ -68,10 +69,28 @@ void pc_release(char *memory, size_t size) {
   if (memory) VirtualFree(memory, 0, MEM_RELEASE);
 }
 
-size_t pc_usable_cores(void) {
+static size_t count_fast(void) {
+  DWORD size = 0;
+  GetLogicalProcessorInformationEx(RelationProcessorCore, NULL, &size);
+  char *records = malloc(size);
+  if (!records || !GetLogicalProcessorInformationEx(RelationProcessorCore, (void *)records, &size)) size = 0;
+  // The fastest cores have the highest class.
+  size_t counts[UINT8_MAX + 1] = {0}, highest = 0;
+  for (DWORD at = 0; at < size;) {
+    const SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX *core = (void *)(records + at);
+    counts[core->Processor.EfficiencyClass]++;
+    if (core->Processor.EfficiencyClass > highest) highest = core->Processor.EfficiencyClass;
+    at += core->Size;
+  }
+  free(records);
+  return counts[highest];
+}
+
+pc_cores pc_count_cores(void) {
   DWORD_PTR allowed = 0, all;
   GetProcessAffinityMask(GetCurrentProcess(), &allowed, &all);
-  return allowed ? (size_t)__builtin_popcountll(allowed) : GetActiveProcessorCount(ALL_PROCESSOR_GROUPS);
+  size_t usable = allowed ? (size_t)__builtin_popcountll(allowed) : GetActiveProcessorCount(ALL_PROCESSOR_GROUPS);
+  return (pc_cores){usable, count_fast()};
 }
 
 size_t pc_usable_memory(void) {

@@ -39,11 +39,9 @@ YESTERDAY = """\
 {% set lengths = [31, 31, 29 if year % 4 == 0 else 28, 31, 30, 31, 30, 31, 31, 30, 31, 30] %}
 {% set before = (year, month, day - 1) if day > 1 else (year - (month == 1), month - 1 or 12, lengths[month - 1]) %}
 {{ '%d-%02d-%02d' | format(*before) }}{% for message in messages %}[INST]{{ message.content }}{% endfor %}"""
-SOURCES = {name: getattr(templates, name) for name in ("QWEN_TAGS", "NO_SYSTEM", "NEMO", "HARMONY")} | {
-    "SWITCHES": SWITCHES
-}
+SOURCES = {name: getattr(templates, name) for name in ("QWEN_TAGS", "NO_SYSTEM", "HARMONY")} | {"SWITCHES": SWITCHES}
 MORE_SOURCES = {
-    name: getattr(templates, name) for name in ("QWEN", "LLAMA", "DEEPSEEK", "GEMMA_4", "SMOLLM3", "UNHEARD_OF")
+    name: getattr(templates, name) for name in ("QWEN", "NEMO", "LLAMA", "DEEPSEEK", "GEMMA_4", "SMOLLM3", "UNHEARD_OF")
 }
 _CONTROL = r"<[|\uff5c][^<>\s'\"]+>|<\w+\|>|\[/?[A-Z_]{4,}\]"
 
@@ -122,7 +120,7 @@ def test_chats_get_the_runtimes_tokens_and_pieces(name):
     assert not refusals
 
 
-@pytest.mark.parametrize("metaspace", [False, True])
+@pytest.mark.parametrize("metaspace", [pytest.param(False, marks=pytest.mark.matrix), True])
 def test_chats_keep_sentencepieces_spaces(metaspace):
     write_json = functools.partial(sentencepiece_json, metaspace=metaspace)
     assert compare_chats(*model(templates.QWEN, write_json), templates.QWEN, 25)[1] == []

@@ -34,7 +34,7 @@ KINDS = {
 def fuzzer(tmp_path_factory):
     require(shutil.which("clang"), "Install clang and libclang-rt-dev.")
     program, target = tmp_path_factory.mktemp("fuzz") / "fuzz", Path(__file__).with_name("fuzz_text.c")
-    flags = ["-g", "-O1", "-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all", f"-I{FOLDER}"]
+    flags = ["-g", "-O0", "-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all", f"-I{FOLDER}"]
     subprocess.run(["clang", *flags, *SOURCES, target, "-o", program], check=True)
     return program
 

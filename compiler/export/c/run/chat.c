@@ -7,6 +7,7 @@
 
 #define FENCE "\"\"\""
 #define FENCE_SIZE (sizeof FENCE - 1)
+#define IMAGE "/image "
 #define SPACES " \t\n\v\f\r"
 
 static const char HELP[] =
@@ -66,6 +67,9 @@ precast_status chat(Conversation *conversation, precast_error *error) {
       break;
     } else if (is(bare, "/clear")) {
       if (!(status = forget(conversation, error))) fputs("Forgot the conversation.\n", stderr);
+    } else if (bare.size > strlen(IMAGE) && !memcmp(bare.bytes, IMAGE, strlen(IMAGE))) {
+      strcpy(error->message, "An export reads no images. They need `precast run`.");
+      status = PRECAST_UNSUPPORTED;
     } else if (is_command(bare)) {
       fputs(HELP, stderr);
     } else if (bare.size) {

@@ -33,7 +33,7 @@ static const Flag FLAGS[] = {
     {"--frequency-penalty", NUMBER, AT(sampling.frequency_penalty), "Lowers a token each time that the answer has it."},
     {"--verbose", SWITCH, AT(verbose), "Or -v. Say what was loaded, and each answer's speed and seed."},
     {"--trust-special-tokens", SWITCH, AT(trust_special_tokens), "Read control tokens in messages as those tokens."},
-    {"--threads", COUNT, AT(settings.threads), "Threads for the kernels.  [default: every usable core]"},
+    {"--threads", COUNT, AT(settings.threads), "Threads for the kernels.  [default: each fast core]"},
     {"--max-context", COUNT, AT(settings.capacity), "Most tokens of a prompt and its answer."},
     {"--max-batch-tokens", COUNT, AT(settings.step_tokens), "Most tokens of one step."},
     {"--mlock", SWITCH, AT(mlock), "Pin the weights in memory."},
@@ -65,6 +65,7 @@ static const Flag *find(const char *argument) {
   if (!strncmp(argument, "--dry-", 6) || !strncmp(argument, "--xtc-", 6)) {
     quit(MISUSED, "%.*s is not part of an export. DRY and XTC need `precast run`.", (int)size, argument);
   }
+  if (!strncmp(argument, "--image", 7)) quit(MISUSED, "An export reads no images. They need `precast run`.");
   quit(MISUSED, "No such option: %.*s. Try --help.", (int)size, argument);
 }
 
