@@ -39,7 +39,7 @@ def fuzzer(tmp_path_factory):
     return program
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["bpe", pytest.param("unigram", marks=pytest.mark.matrix), "wordpiece"])
 def test_no_text_or_token_trips_a_sanitizer(fuzzer, kind, tmp_path):
     model, template, parts = KINDS[kind]
     added = [{"content": name, "special": True, "lstrip": "end" in name, "rstrip": "end" in name} for name in MARKERS]
