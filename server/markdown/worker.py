@@ -1,6 +1,7 @@
 """The process that renders Markdown: a text on each line of its input, and a reply on each line of its output."""
 
 import contextlib
+import gc
 import json
 import signal
 import sys
@@ -8,7 +9,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from precast.runtime.host.resources import limit_memory
+from precast.runtime.host.resources import limit_memory, return_freed_memory
 from precast.server.markdown import tree
 
 PARSING_SECONDS = 5.0
@@ -19,6 +20,8 @@ REPLY_BYTES = 2**23
 """A reply can be far longer than its text: a link is defined once and used anywhere, and a table fills its rows."""
 
 _LONGEST_LANGUAGE = 40
+_LARGE_SECONDS = 0.1
+"""A text that took this long leaves memory worth returning."""
 _TOO_COMPLEX = {"error": "This Markdown is nested too deeply, or expands to too much."}
 
 
@@ -74,8 +77,12 @@ def main() -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     limit_memory(MEMORY)
     for line in sys.stdin.buffer:
+        started = time.process_time()
         sys.stdout.buffer.write(_reply(line) + b"\n")
         sys.stdout.buffer.flush()
+        if time.process_time() - started > _LARGE_SECONDS:
+            gc.collect()
+            return_freed_memory()
 
 
 if __name__ == "__main__":

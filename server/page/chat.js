@@ -48,9 +48,9 @@ function showStoreFailure(error) {
 // The second click of a pair would land on whatever the first has put there, as Stop is put in place of Send.
 function ignoreSecondClick(event) {
   const button = event.target.closest("button");
-  // Not every browser counts taps in `detail`, which is 0 for a key.
+  // Not every browser counts taps in `detail`.
   const isSoonAfter = button === lastClick.button && event.timeStamp - lastClick.at < DOUBLE_CLICK_MS;
-  const isSecond = event.detail > 1 || (event.detail === 1 && isSoonAfter);
+  const isSecond = event.detail > 1 || (event.pointerType === "touch" && isSoonAfter);
   lastClick = { button, at: event.timeStamp };
   if (button && !button.closest(".versions") && isSecond) {
     event.preventDefault();

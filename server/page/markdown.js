@@ -5,7 +5,9 @@ import { copy } from "./clipboard.js";
 import { patch } from "./dom.js";
 import { keyEvents } from "./key.js";
 
-const PAUSE_MS = 80;
+// From one request to the next. A long open block waits longer, so that it takes little from the model's cores.
+const PAUSE_MS = 60;
+const PAUSE_MS_A_CHARACTER = 0.02;
 const TIMEOUT_MS = 10_000;
 const RETRY_MS = 2000;
 // In place of a timer, while a view waits for its turn or has it.
@@ -65,16 +67,13 @@ export class MarkdownView {
     const [text, growing, started] = [this.#text, this.#growing, performance.now()];
     // A finished text goes whole, since a link may be defined far from where it is used.
     const before = growing ? this.#settled : { blocks: [], length: 0 };
+    const rest = text.slice(before.length);
     let again = false;
     keyEvents.removeEventListener("change", this.#renderSoon);
     try {
-      if (text) {
-        const rest = text.slice(before.length);
-        this.#accept(before, rest, await callForJson("markdown", { text: rest }, AbortSignal.timeout(TIMEOUT_MS)));
-      }
+      if (text) this.#accept(before, rest, await callForJson("markdown", { text: rest }, AbortSignal.timeout(TIMEOUT_MS)));
       this.#failures = 0;
-      // So a long block takes at most a quarter of the time.
-      this.#notBefore = performance.now() + Math.max(PAUSE_MS, 3 * (performance.now() - started));
+      this.#notBefore = started + PAUSE_MS + PAUSE_MS_A_CHARACTER * rest.length;
     } catch (error) {
       this.#notBefore = performance.now() + RETRY_MS * Math.min(2 ** this.#failures++, 30);
       if (this.#shown !== this.#text) this.#showPlain();

@@ -114,6 +114,10 @@ def cases(vocabulary):
         ),
         "regex-nested": completion(lambda: {"regex": "((a{1000}){1000}){1000}", "n": 8}, either),
         "grammar-full": completion(lambda: {"grammar": rules}, either),
+        "markdown-emphasis": Case("/markdown", lambda: {"text": repeated("*a* ", limits.MARKDOWN_CHARACTERS)}, either),
+        "markdown-links": Case(
+            "/markdown", lambda: {"text": f"[a]: http://a.example/{'a' * 100_000}\n\n" + "[a] " * 30_000}, refused
+        ),
         "tenfold-chat": chat(lambda: turns(100, PROSE * 3)),
         "tenfold-tools": Case("/apply-template", lambda: {**turns(1000, PROSE * 10), "tools": tools(200, schema(8))}),
         "tenfold-clients": chat(lambda: {"max_tokens": 30, "stream": True, **long}, copies=80),
