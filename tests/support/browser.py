@@ -2,15 +2,19 @@
 
 import base64
 import contextlib
+import functools
 import re
 import subprocess
 
 import httpx
 
+from support import serving
 from support.commands import require_program
-from support.serving import wait_until
 
 ENTER, SHIFT, CONTROL, ESCAPE, TAB = "\ue007", "\ue008", "\ue009", "\ue00c", "\ue004"
+
+# Each look at the page is work for three processes.
+wait_until = functools.partial(serving.wait_until, pause=0.05)
 
 
 class Browser:

@@ -13,8 +13,8 @@ from precast.runtime.request import Sampling
 from precast.server.registry import Entry, Registry, Running
 from precast.server.served import ServedModel
 from support import templates
-from support.browser import CONTROL, ENTER, Browser
-from support.serving import ScriptedModel, serve_registry, wait_until
+from support.browser import CONTROL, ENTER, Browser, wait_until
+from support.serving import ScriptedModel, serve_registry
 from support.vocabularies import byte_level
 
 IMAGE_SIDE = 8

@@ -34,11 +34,11 @@ from support.vocabularies import END, byte_level, guides_for, speak
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
-def wait_until(condition, seconds=60):
+def wait_until(condition, seconds=60, pause=0.01):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "The condition never held."
-        time.sleep(0.01)
+        time.sleep(pause)
     return result
 
 

@@ -8,9 +8,8 @@ from PIL import Image
 
 from precast.runtime.errors import GenerationError
 from precast.server.markdown.route import Renderer
-from support.browser import CONTROL, ENTER, ESCAPE, SHIFT
+from support.browser import CONTROL, ENTER, ESCAPE, SHIFT, wait_until
 from support.page import IMAGE_SIDE, serve_models
-from support.serving import wait_until
 
 CODE = 'def f(a):\n\tif a < 1:  \n\n        return "**é**" # <b>'
 DISTANCE_TO_END = "((s) => s.scrollHeight - s.scrollTop - s.clientHeight)(document.getElementById('scroller'))"

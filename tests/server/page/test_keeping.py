@@ -4,9 +4,8 @@ import json
 import random
 from pathlib import Path
 
-from support.browser import ENTER, ESCAPE, TAB
+from support.browser import ENTER, ESCAPE, TAB, wait_until
 from support.page import serve_models
-from support.serving import wait_until
 
 EXPORT = Path(__file__).parents[2] / "fixtures" / "page" / "chats-1.json"
 SAID = "#log .text"
