@@ -54,7 +54,7 @@ def elements(nodes: Iterable[SyntaxTreeNode], highlight: Highlight) -> Iterator[
             case _ if node.type == "inline" or node.hidden:
                 yield from elements(node.children, highlight)
             case _:
-                attributes = {name: node.attrs[name] for name in ("href", "title", "start") if name in node.attrs}
+                attributes = {name: value for name, value in node.attrs.items() if name in ("href", "title", "start")}
                 if "style" in node.attrs:
                     attributes["class"] = str(node.attrs["style"]).removeprefix("text-align:")
                 yield [node.tag, attributes, *elements(node.children, highlight)]
