@@ -16,7 +16,7 @@ import onnxruntime
 
 from precast.runtime import Model
 
-PROSE = (Path(__file__).parent.parent / "cli" / "benchmark" / "comparison.txt").read_text(encoding="utf-8")
+PROSE = (Path(__file__).parent.parent / "runtime" / "engine" / "comparison.txt").read_text(encoding="utf-8")
 WORKLOADS = [(1, 16), (64, 16), (16, 128), (4, 512)]
 """Inputs, and the tokens of each."""
 ROUNDS = 7

@@ -30,7 +30,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 ROOT = Path(__file__).resolve().parent.parent
 SAVED = ROOT / "tests" / "fixtures" / "encoders"
-PROSE = (ROOT / "cli" / "benchmark" / "comparison.txt").read_text(encoding="utf-8")
+PROSE = (ROOT / "runtime" / "engine" / "comparison.txt").read_text(encoding="utf-8")
 
 QUERY = "Where does the river go?"
 TEXTS = ["a", "The Café opens at 7:45, <pad> and  closes late.", PROSE[:150], PROSE[300:3600]]

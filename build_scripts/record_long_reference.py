@@ -26,7 +26,7 @@ def long_text() -> str:
     """Paragraphs return thousands of tokens later, so attention must reach that far. New prose follows them."""
     licence, prose, essays = (
         [" ".join(paragraph.split()) for paragraph in file.read_text(encoding="utf-8").split("\n\n")]
-        for file in (ROOT / "LICENSE", PROSE, ROOT / "cli" / "benchmark" / "comparison.txt")
+        for file in (ROOT / "LICENSE", PROSE, ROOT / "runtime" / "engine" / "comparison.txt")
     )
     again = prose + licence
     random.Random(0).shuffle(again)

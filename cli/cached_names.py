@@ -98,7 +98,7 @@ def _row(entry: "Entry") -> tuple[str, ...]:
     weights, source = manifest.quantization, manifest.name
     if origins := entry.origins:
         origin = origins[-1]
-        weights += f" (calibration: {origin.calibration})" if weights == "q4" else ""
+        weights += f" (calibration: {origin.calibration})" if weights == "q4" or weights.endswith("-bit") else ""
         source = f"{origin.source} at {origin.revision}" if origin.revision else origin.source
         source += f" with {origin.adapter}" if origin.adapter else ""
         source += f" with the adapters {', '.join(origins[0].adapters)}" if origins[0].adapters else ""

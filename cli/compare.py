@@ -10,10 +10,10 @@ import click
 import webencodings
 
 from precast.cli import cached_names
-from precast.cli.benchmark.comparison import built_in_text, compare
 from precast.cli.options import resolve_model
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.bundle.manifest import Quantization
+from precast.runtime.engine.comparison import built_in_text, compare
 from precast.runtime.errors import RequestError
 from precast.runtime.host.resources import default_threads
 from precast.runtime.settings import MAX_THREADS

@@ -51,6 +51,11 @@ _COMPILE_OPTIONS = (
         help="Format of the weights.  [default: q8, or none for ONNX and quantized GGUF]",
     ),
     click.option(
+        "--max-size",
+        metavar="SIZE",
+        help="In place of --quant, the most accurate weights that fit a size such as 700MB. It takes minutes.",
+    ),
+    click.option(
         "--kv-dtype",
         type=click.Choice(get_args(KVType)),
         help="Format of the KV cache.  [default: q16 or f16]",
@@ -59,7 +64,7 @@ _COMPILE_OPTIONS = (
     click.option(
         "--calibration",
         metavar="FILE|none",
-        help="Text that q4 weights are fitted to, or none to skip that.  [default: built-in text]",
+        help="Text that q4 and --max-size fit weights to, or none for q4 to skip that.  [default: built-in text]",
     ),
     click.option(
         "--lora",
@@ -132,6 +137,7 @@ def resolve_model(
     text_only: bool = False,
     gpu_layers: int | None = None,
     cpu_experts: bool = False,
+    max_size: str | None = None,
     refresh: bool = False,
     decoder_only: Sequence[str] = (),
 ) -> Path:
@@ -146,7 +152,7 @@ def resolve_model(
     split = split if gpu_layers is not None or cpu_experts else {}
     if storage.is_bundle(model):
         bundle = Contents(model)
-        bundle.require_weights(quant, revision, calibration, lora)
+        bundle.require_weights(quant, revision, calibration, lora, max_size)
         if long_context and not bundle.manifest.config.get("precast_long_context"):
             raise CompileError(
                 f"{model} is a bundle, whose context is fixed. Leave out --long-context, or rebuild it: "
@@ -172,6 +178,7 @@ def resolve_model(
 
     options: dict[str, Any] = {"quant": quant, "kv_dtype": kv_dtype, "revision": revision, "calibration": calibration}
     options |= {"lora": lora, "long_context": long_context, "mmproj": mmproj, "text_only": text_only}
+    options |= {"max_size": max_size}
     if has_compiler() and not (adapters or split or refresh) and target in (None, "native"):
         from precast.compiler.cache import Recipe
 

@@ -26,7 +26,7 @@ from precast.server.loading import LocalLoader, Machine, ModelSpec
 from precast.server.registry import Entry
 from precast.server.served import Card
 
-_DECODER_COMPILE_FLAGS = ("kv_dtype", "calibration", "long_context", "mmproj", "gpu_layers", "cpu_experts")
+_DECODER_COMPILE_FLAGS = ("kv_dtype", "max_size", "calibration", "long_context", "mmproj", "gpu_layers", "cpu_experts")
 _DECODER_FLAGS = (
     *("kv_cache_tokens", "max_batch_tokens", "cache_reuse", "prompt_cache", "prompt_cache_gb", "draft", "device"),
     *("chat_template", *_DECODER_COMPILE_FLAGS),

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from precast.compiler.checkpoints.lora import Adapter, open_adapters
 from precast.compiler.networks import DecoderNetwork
-from precast.compiler.options import require_choices, require_split
+from precast.compiler.options import read_size, require_choices, require_split
 from precast.compiler.processes import LibraryJob, spec_for, start_jobs
 from precast.compiler.progress import Progress
 from precast.compiler.sources import Source, open_source
@@ -58,6 +58,7 @@ def compile(
     output: str | os.PathLike[str],
     *,
     quant: Quantization | None = None,
+    max_size: int | str | None = None,
     kv_dtype: KVType | None = None,
     target: str | None = None,
     gpu_layers: int | None = None,
@@ -79,6 +80,8 @@ def compile(
     or "none". An `output` that ends in `.precast` is packed. A failure raises `PrecastError` and leaves `output` as
     it was.
 
+    `max_size` is bytes, or a text such as "700MB". In place of `quant`, it gives the most accurate weights that fit.
+
     `lora` is a PEFT adapter to merge into the weights. `adapters` are kept beside them by name, for requests to choose
     among, and are added to any that a bundle has. `long_context` chooses the long factors of a LongRoPE model.
     `mmproj` is the vision tower of a GGUF model, where that is not found beside it. `text_only` leaves any tower out.
@@ -96,7 +99,8 @@ def compile(
         if dump_ir and dump_ir.resolve().is_relative_to(output.resolve()):
             raise CompileError(f"--dump-ir is inside {output}, which is replaced whole. Choose a folder outside it.")
         named = open_adapters(adapters or {}, report)
-        opened = open_source(source, quant, revision, calibration, report, lora, long_context, mmproj, text_only)
+        choices = lora, long_context, mmproj, text_only, read_size(max_size)
+        opened = open_source(source, quant, revision, calibration, report, *choices)
         target = target or opened.target
         if gpu_layers is not None or cpu_experts:
             require_split(target, gpu_layers)
@@ -220,7 +224,8 @@ class Build:
             self._manifest = replace(self._manifest, components=replace(components, decoder=decoder))
 
         self._write_manifest(self._for_this_machine(borrowed) if borrowed else self._manifest, files, None)
-        probe = record_probe(Bundle(Contents(self._folder)))
+        probe = record_probe(bundle := Bundle(Contents(self._folder)))
+        self._source.judge(bundle)
         for library in borrowed:
             (self._folder / library.file).unlink()
         self._write_manifest(self._manifest, files, probe)

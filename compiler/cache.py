@@ -23,7 +23,7 @@ from msgspec.structs import replace
 from precast.compiler.checkpoints import encoder_root, is_gguf, is_hub_id, is_onnx_file
 from precast.compiler.checkpoints.gguf.names import model_name, part_names, projector_beside
 from precast.compiler.checkpoints.snapshots import downloaded_commit
-from precast.compiler.options import DEFAULT_QUANT, choose_calibration
+from precast.compiler.options import DEFAULT_QUANT, choose_calibration, read_size
 from precast.compiler.progress import SILENT, Progress
 from precast.runtime.bundle import storage
 from precast.runtime.bundle.bundle import Bundle
@@ -131,6 +131,7 @@ class Recipe:
     source: str | os.PathLike[str]
     _: KW_ONLY
     quant: Quantization | None = None
+    max_size: int | str | None = None
     kv_dtype: KVType | None = None
     revision: str | None = None
     calibration: str | os.PathLike[str] | None = None
@@ -166,6 +167,8 @@ class Recipe:
         return entry.path if same and _is_sound(entry, self.target) else None
 
     def entry(self, default_quant: Quantization | None = None) -> Entry:
+        if (size := read_size(self.max_size)) is not None:
+            return self._place(f"{size / 1e6:.15g}MB")
         # These keep the weights that they hold, and a GGUF file may not have been downloaded yet.
         own = "rebuilt" if storage.is_bundle(self.source) else "gguf" if is_gguf(self.source) else None
         # The default depends on the model's components, which may not be known until it has been compiled.
@@ -184,7 +187,7 @@ class Recipe:
 
     @functools.cached_property
     def _text(self) -> str:
-        chosen = choose_calibration(self.quant, self.calibration)
+        chosen = choose_calibration(self.quant, self.calibration, self.max_size is not None)
         return f"text {_digest(chosen.read_bytes()):.12}" if isinstance(chosen, Path) else chosen
 
     def _place(self, weights: str) -> Entry:

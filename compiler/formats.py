@@ -45,10 +45,16 @@ IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S = (
     for name, size in (("iq2_xxs", 32), ("iq2_xs", 16), ("iq2_s", 16), ("iq3_xxs", 32), ("iq3_s", 32))
 )
 
+FITTED = (
+    *(TensorFormat("int", bits=bits, group_size=GROUP, row_factors=True, codebook=f"n{bits}") for bits in (2, 3, 4)),
+    *(TensorFormat("int", bits=bits, group_size=GROUP, row_factors=True) for bits in (5, 6)),
+)
+"""For rotated weights, which are nearly normal. A scale's sign turns the longer side of the codes to the largest."""
+
 FLOAT_TYPES = {F32: "float32", F16: "float16", BF16: "bfloat16"}
 _LINEAR = (Q8, Q4, Q4_0, Q4_1, Q5_0, Q5_1, Q6_1, Q8_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K)
 _INDEXED = (IQ4_NL, IQ4_XS, MXFP4, NVFP4, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S)
-BITS = {F32: 32, F16: 16, BF16: 16} | {each: each.bits for each in (*_LINEAR, *_INDEXED)}
+BITS = {F32: 32, F16: 16, BF16: 16} | {each: each.bits for each in (*_LINEAR, *_INDEXED, *FITTED)}
 """Has every format that there are kernels for."""
 
 SIGN_BITS = 0x88888888
@@ -83,7 +89,7 @@ class Grid:
 
 @dataclass(frozen=True)
 class Codebook:
-    """What the sixteen 4-bit codes stand for: weight = scale * unit * values[code]."""
+    """What codes of up to 4 bits stand for: weight = scale * unit * values[code]."""
 
     values: tuple[int, ...]
     unit: float = 1.0
@@ -98,6 +104,10 @@ def _signed(*magnitudes: int) -> tuple[int, ...]:
 CODEBOOKS = {
     "iq4": Codebook((-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)),
     "e2m1": Codebook(_signed(0, 1, 2, 3, 4, 6, 8, 12), 1 / 2),
+    # Fitted to a normal distribution. The first two span at most 16 equal steps, which AVX2 multiplies faster.
+    "n2": Codebook((-9, -3, 1, 6), 1 / 8),
+    "n3": Codebook((-44, -29, -19, -9, 1, 11, 21, 36), 1 / 32),
+    "n4": Codebook((-64, -50, -38, -30, -23, -17, -11, -5, 1, 7, 13, 19, 26, 33, 41, 52), 1 / 64),
     "iq2_xxs": Codebook(_signed(8, 25, 43), 1 / 8, Grid("IQ2_XXS", 8, 8, even_signs=True)),
     "iq2_xs": Codebook(_signed(8, 25, 43), 1 / 8, Grid("IQ2_XS", 9, 8, even_signs=True)),
     "iq2_s": Codebook(_signed(8, 25, 43), 1 / 8, Grid("IQ2_S", 10, 8, even_signs=False)),
@@ -109,6 +119,11 @@ CODEBOOKS = {
 def order_name(matrix: str) -> str:
     """The vector that says which input each column of a matrix multiplies, where they are not in plain order."""
     return f"{matrix}.order"
+
+
+def rotation_name(matrix: str) -> str:
+    """The vector of the rotation that a matrix shares with any later ones that read the same input."""
+    return f"{matrix}.rotation"
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -163,9 +178,14 @@ class Packing:
         return {"float16": 16, "nibble": 4}.get(self.level_type, 8)
 
     @property
+    def code_bits(self) -> int:
+        """A grid's runs are expanded to codes of 4 bits before they are used."""
+        return 4 if self.grid else self.format.bits
+
+    @property
     def low_bits(self) -> int:
         """How many of a code's bits lie together. Lines of the rest follow."""
-        return 1 << self.format.bits.bit_length() - 1
+        return 1 << self.code_bits.bit_length() - 1
 
     @property
     def tile_header(self) -> int:

@@ -1,6 +1,8 @@
 """The choices that shape a bundle, checked before any work is done."""
 
 import os
+import re
+from decimal import Decimal
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -27,13 +29,31 @@ def require_split(target: str, gpu_layers: int | None) -> None:
         raise CompileError(f"--gpu-layers must be a whole number of at least 0, not {gpu_layers!r}.")
 
 
-def choose_calibration(quant: Quantization | None, calibration: str | os.PathLike[str] | None) -> Calibration:
+def read_size(size: int | str | None) -> int | None:
+    """Return the bytes of a `--max-size`."""
+    if size is None:
+        return None
+    if not (found := re.fullmatch(r"(\d{1,15}(?:\.\d{1,15})?) ?(?:([KMGT])(I?))?B?", str(size).strip().upper())):
+        raise CompileError(f"--max-size is {size!r}. Give a size such as 700MB, 4.5GB or 6GiB.")
+    return int(Decimal(found[1]) * (1024 if found[3] else 1000) ** " KMGT".index(found[2] or " "))
+
+
+def choose_calibration(
+    quant: Quantization | None, calibration: str | os.PathLike[str] | None, sized: bool = False
+) -> Calibration:
+    """`sized` is whether there is a `--max-size`."""
+    if sized and quant:
+        raise CompileError("--max-size chooses the format of each matrix. Leave out --quant.")
+    if sized and calibration == "none":
+        raise CompileError("--max-size measures the model on some text. Leave out --calibration none, or give a file.")
     if calibration is None:
-        return "built-in" if quant == "q4" else "none"
+        return "built-in" if quant == "q4" or sized else "none"
     if calibration == "none":
         return "none"
-    if quant != "q4":
-        raise CompileError("Only q4 weights are calibrated. Add --quant q4, or leave out --calibration.")
+    if quant != "q4" and not sized:
+        raise CompileError(
+            "Only q4 weights are calibrated, and those of --max-size. Add --quant q4, or leave out --calibration."
+        )
     if not Path(calibration).is_file():
         raise CompileError(f"There is no file named '{calibration}'. Give --calibration a text file, or 'none'.")
     return Path(calibration)

@@ -23,8 +23,8 @@ class Progress:
             logging.getLogger("precast").warning(message)
 
     @contextmanager
-    def bar(self, description: str, total: int) -> Iterator[Callable[[int], None]]:
-        """Yield a function that counts bytes done. A log gets one line, and only a terminal gets the bar."""
+    def bar(self, description: str, total: int, in_bytes: bool = True) -> Iterator[Callable[[int], None]]:
+        """Yield a function that counts what is done. A log gets one line, and only a terminal gets the bar."""
         self.say(description)
         if not (self.shown and sys.stderr.isatty()):
             yield lambda done: None
@@ -32,10 +32,11 @@ class Progress:
 
         from rich import console, progress
 
-        columns = progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn()
+        done = progress.DownloadColumn() if in_bytes else progress.MofNCompleteColumn()
+        columns = progress.BarColumn(), done, progress.TimeRemainingColumn()
         with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as display:
             task = display.add_task(description, total=total)
-            yield lambda done: display.advance(task, done)
+            yield lambda count: display.advance(task, count)
 
 
 SILENT = Progress(shown=False)

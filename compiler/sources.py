@@ -23,12 +23,14 @@ from precast.compiler.progress import Progress
 from precast.models.config import IMAGES, LONG_CONTEXT, ConfigError
 from precast.models.recipe import RECIPE
 from precast.runtime.bundle import storage
+from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.bundle.files import Contents
 from precast.runtime.bundle.manifest import TOKENIZER, KVType, Quantization, Tensor, Text
 from precast.runtime.errors import BundleError, CompileError
 
 if TYPE_CHECKING:
     from precast.compiler.checkpoints.gguf.checkpoint import GGUFCheckpoint
+    from precast.compiler.weights.quantization.encode import Bytes
     from precast.models.ops import Weight
 
 COPY_BYTES = 1 << 24
@@ -80,6 +82,9 @@ class Source(ABC):
     @abstractmethod
     def encode(self, tensors: Sequence[Tensor]) -> Iterator[memoryview]:
         """Yield pieces that, one after another, are the planned tensors."""
+
+    def judge(self, bundle: Bundle) -> None:  # noqa: B027
+        """Say how accurate the new bundle is, where that cannot be known beforehand."""
 
 
 @dataclass(frozen=True)
@@ -155,14 +160,40 @@ class CheckpointSource(Source):
         return tensors
 
     def encode(self, tensors: Sequence[Tensor]) -> Iterator[memoryview]:
-        from precast.compiler.weights.planning import encode_tensors
         from precast.compiler.weights.towers import encode_tower
 
         text = _for_text(tensors)
-        for piece in encode_tensors(self.network.define(), self._checkpoint, text, self._tokens):
-            yield piece.ravel().data
+        yield from (piece.ravel().data for piece in self._encode_text(text))
         if self._tower and (tower := self.network.tower()):
             yield from (piece.ravel().data for piece in encode_tower(tower, self._tower.tensors, tensors[len(text) :]))
+
+    def _encode_text(self, tensors: Sequence[Tensor]) -> "Iterator[Bytes]":
+        from precast.compiler.weights.planning import encode_tensors
+
+        return encode_tensors(self.network.define(), self._checkpoint, tensors, self._tokens)
+
+
+class SizedSource(CheckpointSource):
+    """The most accurate weights whose file has at most some bytes."""
+
+    def __init__(self, checkpoint: Checkpoint, limit: int, calibration: Calibration, progress: Progress) -> None:
+        super().__init__(checkpoint, "q8", calibration, progress)
+        self._limit, self.quantization = limit, "fitted"
+
+    def plan(self) -> tuple[Tensor, ...]:
+        from precast.compiler.weights.sizing import Sizing
+
+        tensors, model = super().plan(), self.network.define()
+        assert self._tokens is not None
+        self._sizing = Sizing(model, self._checkpoint, self._tokens, self._calibration == "built-in", self._progress)
+        tensors, self.quantization = self._sizing.plan(tensors, self._limit)
+        return tensors
+
+    def _encode_text(self, tensors: Sequence[Tensor]) -> "Iterator[Bytes]":
+        return self._sizing.encode(tensors)
+
+    def judge(self, bundle: Bundle) -> None:
+        self._sizing.judge(bundle)
 
 
 class QuantizedSource(CheckpointSource):
@@ -321,6 +352,7 @@ def open_source(
     long_context: bool = False,
     mmproj: str | os.PathLike[str] | None = None,
     text_only: bool = False,
+    max_size: int | None = None,
 ) -> Source:
     if mmproj is not None and (text_only or not is_gguf(source)):
         raise CompileError("--mmproj gives a GGUF model its vision tower. It goes with no other, nor with --text-only.")
@@ -328,12 +360,14 @@ def open_source(
         raise CompileError(f"There is no file named '{mmproj}'. Give --mmproj the one that came with the model.")
     if storage.is_bundle(source):
         contents = Contents(source)
-        contents.require_weights(quant, revision, calibration, lora)
+        contents.require_weights(quant, revision, calibration, lora, max_size)
         return _with_context(BundleSource(contents, text_only), long_context)
-    chosen = choose_calibration(quant, calibration)
+    chosen = choose_calibration(quant, calibration, max_size is not None)
     adapter = None if lora is None else Adapter(lora, progress)
     checkpoint = open_checkpoint(source, revision, progress)
     if is_encoder(checkpoint):
+        if max_size is not None:
+            raise CompileError(f"{source} is an encoder. Leave out --max-size, and give --quant q8 or q4 for a size.")
         if isinstance(chosen, Path):
             raise CompileError(f"{source} is an encoder, whose weights are not calibrated. Leave out --calibration.")
         if adapter or long_context or mmproj:
@@ -357,6 +391,8 @@ def open_source(
             GGUFSource(merged, file, quant, chosen, progress),
             partial(file.tower, Path(mmproj) if mmproj else None),
         )
+    if max_size is not None:
+        opened = SizedSource(merged, max_size, chosen, progress)
     # The base model's tower would not be the one that such an adapter was trained with.
     if not text_only and not (adapter and adapter.skipped):
         opened.sight = Sight(find, quant, required=mmproj is not None)

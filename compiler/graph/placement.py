@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from precast.compiler.formats import order_name
+from precast.compiler.formats import order_name, rotation_name
 from precast.models.layers.caches import Cache, Group
 from precast.models.layers.decoder import Decoder, find_parts
 from precast.models.ops import Weight
@@ -14,7 +14,7 @@ def weight_layers(model: Decoder) -> dict[str, int]:
     layers = {weight: number for number, block in enumerate(model.blocks) for weight in find_parts(Weight, block)}
     layers |= dict.fromkeys(find_parts(Weight, [model.embedding, model.layer_inputs]), 0)
     names = {weight.name: layer for weight, layer in layers.items() if weight.name != model.output.name}
-    return names | {order_name(name): layer for name, layer in names.items()}
+    return names | {vector(name): layer for name, layer in names.items() for vector in (order_name, rotation_name)}
 
 
 def cache_layers(model: Decoder) -> dict[Cache, int]:

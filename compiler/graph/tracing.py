@@ -16,7 +16,7 @@ from precast.compiler.kernels.sampling import scratch_words
 from precast.models import ops
 from precast.models.layers.caches import Group, Media, PagedPool, Pages, State, StatePool, Step
 from precast.models.layers.decoder import Decoder
-from precast.models.ops import Tensor, tensor_type
+from precast.models.ops import Tensor, formulas, tensor_type
 from precast.models.rope import Rope
 from precast.models.towers.tower import Tower
 from precast.runtime.bundle.manifest import ON_CPU, CacheGroup, KVType, Limits, Split
@@ -184,6 +184,18 @@ def trace_block(model: Decoder, widths: Sequence[int], kv_dtype: KVType) -> Any:
     step.layer_input = next(iter(inputs), None)
     signature.add_pools(step, model, kv_dtype)
     return signature.trace("block", lambda: block(hidden, step))
+
+
+def trace_prediction(model: Decoder, width: int) -> Any:
+    """Trace from the last block's hidden states to logprobs and probabilities, as calibration compares them."""
+    signature = Signature()
+    hidden = signature.tensor("hidden", (signature.size("tokens", limits(model).step_tokens), width), "float32")
+
+    def predict() -> Tensor:
+        logprobs = ops.log_softmax(model.head(model.norm(hidden) if model.norm else hidden))
+        return relax.Tuple([logprobs, ops.elementwise(formulas.exp, logprobs)])
+
+    return signature.trace("prediction", predict)
 
 
 def _trace_rows(bounds: Limits, name: str, width: int, body: Callable[[Tensor], Tensor]) -> Any:

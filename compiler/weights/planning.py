@@ -1,13 +1,16 @@
 """All of a model's weights, in the order of a bundle."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
 
 from precast.compiler.checkpoints.base import Checkpoint
 from precast.compiler.formats import F32, Q4, order_name, packed_size
 from precast.compiler.graph.passes.graph import graphs
 from precast.compiler.graph.tracing import trace_head, trace_step
 from precast.compiler.weights.calibration import measure_importance
-from precast.compiler.weights.quantization.encode import Bytes, Floats, encode_vector
+from precast.compiler.weights.quantization.encode import Bytes, Floats, encode_matrix, encode_vector
 from precast.compiler.weights.tensors import encode_tensor, plan_tensor
 from precast.compiler.weights.views import find_views
 from precast.models.layers.decoder import Decoder
@@ -34,6 +37,10 @@ def plan_tensors(model: Decoder, checkpoint: Checkpoint, quant: Quantization) ->
     return (*tensors, *orders)
 
 
+def _calibrated(importance: Floats, expert: int, rows: Floats) -> Bytes:
+    return encode_matrix(rows, Q4, np.atleast_2d(importance)[expert])
+
+
 def encode_tensors(
     model: Decoder, checkpoint: Checkpoint, tensors: Sequence[Tensor], calibration: Sequence[int] | None
 ) -> Iterator[Bytes]:
@@ -44,9 +51,9 @@ def encode_tensors(
     for weight, tensor in zip(weights, tensors[: len(weights)], strict=True):
         while measurements and tensor.format == Q4 and tensor.name not in measured:
             measured.update([next(measurements)])
-        yield from encode_tensor(
-            weight, checkpoint, tensor, measured.pop(tensor.name, None), order_name(weight.name) in names
-        )
+        importance = measured.pop(tensor.name, None)
+        encoder = partial(_calibrated, importance) if importance is not None and tensor.format == Q4 else None
+        yield from encode_tensor(weight, checkpoint, tensor, encoder, order_name(weight.name) in names)
     for weight in weights:
         if order_name(weight.name) in names and (read_order := find_views(weight, checkpoint)[0].stored.read_order):
             yield encode_vector(read_order())

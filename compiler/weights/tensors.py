@@ -1,7 +1,8 @@
 """One weight of a model: choosing its format, and encoding it a few rows at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,9 @@ from precast.runtime.errors import CompileError
 
 PIECE_VALUES = 1 << 19
 """Weights encoded at a time: few enough to stay in the processor's cache."""
+
+Encoder = Callable[[int, Floats], Bytes]
+"""Packs some rows of a weight, given the number of their expert or head. Those come in order."""
 
 _STORED_FORMATS = {dtype: format for format, dtype in FLOAT_TYPES.items()}
 
@@ -56,27 +60,35 @@ def choose_format(weight: Weight, stored: StoredTensor, quant: Quantization, reo
 
 
 def encode_tensor(
-    weight: Weight, checkpoint: Tensors, tensor: Tensor, importance: Floats | None = None, reorders: bool = False
+    weight: Weight, checkpoint: Tensors, tensor: Tensor, encoder: Encoder | None = None, reorders: bool = False
 ) -> Iterator[Bytes]:
-    """For experts, `importance` has a row for each."""
+    """With no `encoder`, codes are kept where the format holds them, and floats are rounded with no calibration."""
     for number, view in enumerate(find_views(weight, checkpoint)):
-        columns = None if importance is None else np.atleast_2d(importance)[number]
-        yield from _encode(view, tensor, columns, checkpoint.name, reorders)
+        yield from _encode(view, tensor, encoder and partial(encoder, number), checkpoint.name, reorders)
 
 
-def encode_rows(weight: Weight, checkpoint: Tensors, tensor: Tensor, rows: NDArray[Any], packed: Bytes) -> None:
+def encode_rows(
+    weight: Weight, checkpoint: Tensors, tensor: Tensor, encoder: Encoder | None, rows: NDArray[Any], packed: Bytes
+) -> None:
     """Fill in only the tiles of a packed matrix that hold some rows."""
     (view,), runs = find_views(weight, checkpoint), np.unique(rows // ROW_MULTIPLE).tolist()
     parts = (slice(run * ROW_MULTIPLE, min((run + 1) * ROW_MULTIPLE, tensor.shape[0])) for run in runs)
-    for run, piece in zip(runs, _encode(view, tensor, None, checkpoint.name, False, parts), strict=True):
+    pieces = _encode(view, tensor, encoder and partial(encoder, 0), checkpoint.name, False, parts)
+    for run, piece in zip(runs, pieces, strict=True):
         packed[run * piece.size : (run + 1) * piece.size] = piece
 
 
 def _encode(
-    view: View, tensor: Tensor, importance: Floats | None, origin: str, reorders: bool, parts: Iterable[slice] = ()
+    view: View,
+    tensor: Tensor,
+    encode: Callable[[Floats], Bytes] | None,
+    origin: str,
+    reorders: bool,
+    parts: Iterable[slice] = (),
 ) -> Iterator[Bytes]:
     damaged = CompileError(f"In {origin}, {view.source} holds NaN or infinity. Get an undamaged copy.")
-    read_codes = view.stored.read_codes if view.stored.keeps_codes(tensor.format, reorders) else None
+    read_codes = view.stored.read_codes if not encode and view.stored.keeps_codes(tensor.format, reorders) else None
+    encode = encode or partial(encode_matrix, format=tensor.format)
 
     def repack(codes: Codes) -> Bytes:
         if not all(np.isfinite(array).all() for array in codes.factors + codes.levels):
@@ -100,4 +112,4 @@ def _encode(
     rows, columns = tensor.shape[-2:]
     piece = round_up(max(PIECE_VALUES // columns, 1), ROW_MULTIPLE)
     for part in parts or (slice(first, min(first + piece, rows)) for first in range(0, rows, piece)):
-        yield repack(read_codes(part)) if read_codes else encode_matrix(read(part), tensor.format, importance)
+        yield repack(read_codes(part)) if read_codes else encode(read(part))

@@ -74,12 +74,12 @@ class Contents:
                 self._refuse(f"the SHA-256 of {name} is {found}, and the manifest says {recorded!r}")
 
     def require_weights(
-        self, quant: str | None, revision: str | None, calibration: object, lora: object = None
+        self, quant: str | None, revision: str | None, calibration: object, lora: object = None, size: object = None
     ) -> None:
         """Refuse the choices that only the bundle's checkpoint could honour."""
         held = self.manifest.quantization
         asked = {"--quant": None if quant == held else quant, "--revision": revision, "--calibration": calibration}
-        asked["--lora"] = lora
+        asked |= {"--lora": lora, "--max-size": size}
         if flags := [flag for flag, value in asked.items() if value is not None]:
             raise BundleError(
                 f"{self.path} is a bundle, whose {held} weights are fixed. "

@@ -98,6 +98,8 @@ class Tensor(Struct, frozen=True, omit_defaults=True):
     """Whether it is one of the image encoder's, which come last and are not read until an image is."""
     layer: int | None = None
     """In a GPU's decoder, the layer with which a `Split` moves it. The head's have none."""
+    rotation: str | None = None
+    """For a matrix that takes rotated inputs, the vector by which they are multiplied first."""
 
     @property
     def resident(self) -> bool:

@@ -105,7 +105,7 @@ class NativeLibrary:
                 return 0
             wait()
             if before:
-                machine[:] = cores, 0, 0, 0
+                machine[:] = [cores, 0, 0, 0]
                 imagine(machine if cores else None)
                 started = time.perf_counter()
             else:

@@ -7,10 +7,10 @@ import pytest
 from click.testing import CliRunner
 from msgspec.structs import replace
 
-from precast.cli.benchmark.comparison import compare
 from precast.cli.main import main
 from precast.runtime import Model
 from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.engine.comparison import compare
 from support.fake_model import change_decoder, tokens_from
 from support.reference import PROSE
 
@@ -73,7 +73,7 @@ def test_the_probe_carries_the_state_from_step_to_step(hybrid):
 
 
 def test_a_comparison_carries_the_state_from_step_to_step_but_not_to_the_next_window(hybrid, monkeypatch):
-    monkeypatch.setattr("precast.cli.benchmark.comparison.WINDOW", 100)
+    monkeypatch.setattr("precast.runtime.engine.comparison.WINDOW", 100)
     whole, cut = Bundle.open(hybrid), Bundle.open(hybrid)
     change_decoder(cut, limits=replace(cut.manifest.decoder.limits, step_tokens=40))
     comparison = compare(whole, cut, PROSE.read_text()[:400], threads=1)

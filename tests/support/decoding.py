@@ -10,6 +10,9 @@ from precast.compiler.formats import FLOAT_TYPES, GROUP, STEPS, TILE_ROWS, Packi
 TABLES = {
     "iq4": np.float32(gguf.quants.IQ4_NL.kvalues),
     "e2m1": np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32),
+    "n2": np.float32([-9, -3, 1, 6]) / 8,
+    "n3": np.float32([-44, -29, -19, -9, 1, 11, 21, 36]) / 32,
+    "n4": np.float32([-64, -50, -38, -30, -23, -17, -11, -5, 1, 7, 13, 19, 26, 33, 41, 52]) / 64,
 }
 
 
@@ -84,3 +87,11 @@ def _grid_values(lines, header_bits, packing):
     source.init_grid()
     magnitudes = source.grid[0, 0][indices].swapaxes(2, 3).reshape(count, GROUP, TILE_ROWS)
     return np.where(signs, -magnitudes, magnitudes) * np.float32(packing.codebook.unit), header_bits
+
+
+def rotate(rows):
+    """Multiply each whole 32 columns by Sylvester's Hadamard matrix, which is its own inverse when so scaled."""
+    hadamard, whole = np.ones((1, 1)), rows.shape[-1] // 32 * 32
+    for _ in range(5):
+        hadamard = np.kron([[1, 1], [1, -1]], hadamard) / 2**0.5
+    return np.concatenate([rows[..., :whole] @ np.kron(np.eye(whole // 32), hadamard), rows[..., whole:]], axis=-1)

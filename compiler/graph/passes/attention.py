@@ -1,5 +1,7 @@
 """Giving a GPU's attention, and what leads up to it, few launches."""
 
+from typing import Any
+
 from msgspec.structs import asdict
 
 from precast.compiler.graph.passes.graph import Graph, Node, variable
@@ -76,8 +78,9 @@ def _makes_only(graph: Graph, node: Node[Op], tensors: list[Tensor]) -> bool:
 def tile_attention(graph: Graph) -> None:
     """Give attention its room for parts, and let it write a matmul's input itself."""
     for node in graph.calls(Attention, LatentAttention):
-        layout, users = PageLayout(**vars(node.op.layout)), graph.users(node.output)
+        fields: dict[str, Any] = {"window": None, **asdict(node.op)}
+        layout, users = PageLayout(**vars(fields["layout"])), graph.users(node.output)
         quantized = len(users) == 1 and isinstance(users[0].op, Quantize) and operand_type(layout) == "float16"
-        op = Attend(**{"window": None} | asdict(node.op), quantized=quantized)
+        op = Attend(**fields, quantized=quantized)
         parts, old = variable(tensor_type(parts_shape(layout, op.heads))), [node, *(users if quantized else [])]
         graph.replace(old, [Node(op, node.inputs, [parts, old[-1].output])])

@@ -143,7 +143,7 @@ class Graph:
             for node in self.nodes:
                 outputs = emit(node, [values.get(tensor, tensor) for tensor in node.inputs])
                 values.update(zip(node.outputs, outputs, strict=True))
-            results = [values[tensor] for tensor in self.results]
+            results = [values.get(tensor, tensor) for tensor in self.results]
             builder.emit_func_output(results[0] if len(results) == 1 else relax.Tuple(results))
 
     def _link(self, node: Node[Op]) -> None:

@@ -17,6 +17,7 @@ from precast.compiler.graph.passes.lower import Host, lower_to_kernels
 from precast.compiler.graph.passes.place import on_one_side, place_on_devices, plan_both_memories
 from precast.compiler.graph.passes.quantize import Formats, quantize_activations
 from precast.compiler.graph.passes.reorder import reorder_inputs
+from precast.compiler.graph.passes.rotate import rotate_inputs
 from precast.compiler.graph.passes.select_rows import select_rows_early
 from precast.compiler.graph.passes.split import split_summaries
 from precast.compiler.graph.passes.workspace import pass_in_workspace
@@ -27,11 +28,13 @@ from precast.runtime.bundle.manifest import Tensor
 def passes(tensors: Sequence[Tensor], backend: Backend, adapted: bool = False, host: Host | None = None) -> list[Any]:
     """`host` is for a GPU's module of which a part runs on the CPU."""
     formats = {tensor.name: tensor.format for tensor in tensors}
+    rotations = {tensor.name: tensor.rotation for tensor in tensors if tensor.rotation}
     sides = [(backend, False), (host.backend, True)] if host else [(backend, False)]
     return [
         graph_pass(select_rows_early),
         *([graph_pass(add_adapters, list(formats))] if adapted else []),
         *([graph_pass(reorder_inputs, formats)] if any(order_name(name) in formats for name in formats) else []),
+        *([graph_pass(rotate_inputs, rotations)] if rotations else []),
         *([graph_pass(place_on_devices)] if host else []),
         *(
             graph_pass(on_one_side(rewrite, on_cpu) if host else rewrite, *arguments)

@@ -142,7 +142,9 @@ def attention(
     return builder.finish()
 
 
-def _most_splits(builder: Builder, sequences: SequenceTensors, span: Expr | None, budget: Budget | None) -> Expr:
+def _most_splits(
+    builder: Builder, sequences: SequenceTensors[Pointer], span: Expr | None, budget: Budget | None
+) -> Expr:
     """Bound the splits that a job reaches into. With a window, its rows see a `span` of positions between them."""
     longest = builder.register(index(0))
     with builder.loop(sequences.count) as sequence:

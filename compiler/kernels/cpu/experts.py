@@ -75,7 +75,7 @@ def experts(instructions: InstructionSet, packings: Sequence[Packing], op: Exper
             return inputs.at(quotient(order.integer(at), op.chosen if op.shared_input else 1) * input_bytes)
 
         def find(number: Expr, layer: Expr) -> Pointer:
-            return builder.choose(layer, matrices) + (expert * packing.size + number * tiles.panel_bytes)
+            return builder.choose(layer, matrices).at(expert * packing.size + number * tiles.panel_bytes)
 
         with tiles.multiply(panels, len(matrices), own, tasks, find, row, count) as (number, sums):
             biases = [

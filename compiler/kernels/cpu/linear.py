@@ -176,7 +176,7 @@ class _Generator:
 
         def find(number: Expr, layer: Expr) -> Pointer:
             output, number = locate(number)
-            return builder.choose(output + layer, tensors.weights) + number * self.tiles.panel_bytes
+            return builder.choose(output + layer, tensors.weights).at(number * self.tiles.panel_bytes)
 
         tasks = self.tiles.count_tasks(panels, tensors.layers, self.tokens <= self.tiles.tile_tokens)
         with builder.parallel(pieces(self.tokens, self.block_tokens) * tasks) as task:

@@ -130,9 +130,9 @@ class _Group:
             (codes + LINE * line).store(word.value)
 
 
-def _write_factor(builder: Builder, largest: Expr, destination: Pointer) -> Expr:
-    """Store and return the least f16 of which 255 times covers `largest`."""
-    needed = builder.let(minimum(divide(largest, 255.0), constant(LARGEST_HALF)))
+def write_factor(builder: Builder, largest: Expr, levels: int, destination: Pointer) -> Expr:
+    """Store and return the least f16 of which so many `levels` cover `largest`."""
+    needed = builder.let(minimum(divide(largest, levels), constant(LARGEST_HALF)))
     nearest = builder.let(convert(needed, "float16"))
     bits = builder.let(bits_as(nearest, "uint16"))
     bits = builder.let(select(convert(nearest, "float32") < needed, bits + like(1, bits), bits))
@@ -158,7 +158,7 @@ def q4_search(max_groups: int) -> PrimFunc:
             for side, value in enumerate(group_at(number).search()):
                 (fits + VECTOR_BYTES * (2 * number + side)).store(value)
                 largest[side].value = maximum(value, largest[side].value)
-        factors = [_write_factor(builder, largest[side].value, packed + 2 * TILE_ROWS * side) for side in range(2)]
+        factors = [write_factor(builder, largest[side].value, 255, packed + 2 * TILE_ROWS * side) for side in range(2)]
         with builder.loop(groups) as number:
             block = builder.pin(packed + 4 * TILE_ROWS + number * (2 * TILE_ROWS + LINE * STEPS // 2))
             stored = []

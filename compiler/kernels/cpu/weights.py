@@ -310,13 +310,13 @@ class IntegerPanel(Panel):
             shifted = words >> splat(convert(index(shift), "int32"), self.lanes)
             return shifted & like(0x01010101 * (2**width - 1), words)
 
-        if table := self.range.table:
-            codes = self.builder.let(bits_as(field(0, 4), "int8"))
-            return self.builder.let(bits_as(self.instructions.look_up(table, codes), "int32"))
-        low, bits = self.packing.low_bits, self.packing.format.bits
+        low, bits = self.packing.low_bits, self.packing.code_bits
         codes = field(0, low)
         if bits > low:
             codes |= field(low, bits - low) << like(low, codes)
+        if table := self.range.table:
+            codes = self.builder.let(bits_as(codes, "int8"))
+            codes = bits_as(self.instructions.look_up(table * (16 // len(table)), codes), "int32")
         return self.builder.let(codes)
 
     def _accumulate(

@@ -258,7 +258,8 @@ class _Generator:
                 (self.output_row(token) + 4 * column).store(value)
 
     def output_row(self, token: Expr) -> Pointer:
-        return self.outputs + wide(token) * (activations.row_bytes(self.width) if self.op.quantized else 4 * self.width)
+        stride = activations.row_bytes(self.width) if self.op.quantized else 4 * self.width
+        return self.outputs.at(wide(token) * stride)
 
 
 class _Tile:
@@ -321,7 +322,7 @@ class _Tile:
         """A row's parts lie end to end, from the tile's first segment on."""
         generator, (token, head) = self.generator, self.locate(row)
         number = (token * generator.op.heads + head) * generator.segments
-        return (generator.parts + number * (4 * _part_size(generator.layout))).pin()
+        return generator.parts.at(number * (4 * _part_size(generator.layout))).pin()
 
 
 @dataclass(frozen=True)

@@ -62,8 +62,8 @@ class KeyBlock:
 
     def place(self, stage: SharedPointer, side: int, position: Expr, dimension: Expr) -> SharedPointer:
         if side == KEYS:
-            return stage + ((position >> 3) * self.run_bytes + 16 * dimension + 2 * (position & 7))
-        return stage + (position * self.value_bytes + 2 * dimension)
+            return stage.at((position >> 3) * self.run_bytes + 16 * dimension + 2 * (position & 7))
+        return stage.at(position * self.value_bytes + 2 * dimension)
 
     def keys(self, stage: SharedPointer, lane: Expr, page: Expr, dimension: Expr) -> list[list[Expr]]:
         """Return 16 dimensions by the two halves of a page."""

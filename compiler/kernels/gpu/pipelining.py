@@ -37,4 +37,4 @@ class Pipeline:
         return self._stage(number)
 
     def _stage(self, number: Expr) -> SharedPointer:
-        return (self._memory + number * self._stage_bytes).pin()
+        return self._memory.at(number * self._stage_bytes).pin()

@@ -180,17 +180,18 @@ def _load_codes(share: Share, start: Pointer, expanded: list[Expr] | None) -> Ca
         words = (start + LINE * (first_line + (first_bit >> 3))).words(2)
         return words if width == 4 else [each >> word(first_bit & 7) for each in words]
 
-    width = 4 if format.codebook else share.packing.low_bits
-    low, extra = expanded or load(0, width), max(format.bits - width, 0)
+    width = share.packing.low_bits
+    low, extra = expanded or load(0, width), share.packing.code_bits - width
     high = load(width, extra) if extra else []
 
     def pair(row: int, step: int, shift: int) -> Expr:
         codes = low[row] >> word(width * step + shift)
-        if format.codebook:
-            return call("uint32", f"pairs_{format.codebook}", codes & word(15) | field(codes, 12, 0xF0))
         if extra:
             top = field(high[row], extra * step + shift, 0x00030003)
             codes = (codes & word(0x10001 * (2**width - 1))) | (top << word(width))
+        if format.codebook:
+            mask = 2**share.packing.code_bits - 1
+            return call("uint32", f"pairs_{format.codebook}", codes & word(mask) | field(codes, 12, mask << 4))
         return pair_from_codes(codes, format.bits, zero=0 if format.minimum else 2 ** (format.bits - 1))
 
     return lambda row: [pair(row, step, shift) for step, shift in places]
@@ -201,7 +202,7 @@ def tables(source: str) -> str:
     text = ""
     for kind, name in sorted(set(re.findall(r"gpu::(pairs|grid)_(\w+)\(", source))):
         book = CODEBOOKS[name]
-        halves = (np.array(book.values) * book.unit).astype(np.float16).view(np.uint16).astype(np.uint32)
+        halves = (np.resize(book.values, 16) * book.unit).astype(np.float16).view(np.uint16).astype(np.uint32)
         entries = book.grid.words if kind == "grid" and book.grid else (halves | halves[:, None] << 16).ravel()
         text += f"TABLE({kind}_{name}, {', '.join(f'{entry}u' for entry in entries)})\n"
     return text

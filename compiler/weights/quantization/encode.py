@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from precast.compiler.checkpoints.base import Codes
 from precast.compiler.codegen.jit import load_kernels
-from precast.compiler.formats import FLOAT_TYPES, GROUP, Q4, Q8, TILE_ROWS, Packing, round_up
+from precast.compiler.formats import FLOAT_TYPES, GROUP, Q4, Q8, ROW_MULTIPLE, TILE_ROWS, Packing, round_up
 from precast.compiler.kernels.cpu.q4_search import q4_search
 from precast.compiler.weights.quantization.packing import pack
 from precast.runtime.bundle.manifest import TensorFormat
@@ -32,17 +32,28 @@ def encode_matrix(values: NDArray[Any], format: TensorFormat, importance: Floats
     `importance` weighs the error of each column, in the formats that search.
     """
     packing = Packing(format, *values.shape)
-    padded = np.zeros((packing.tiles * TILE_ROWS, packing.groups * GROUP), FLOAT_TYPES.get(format, "float32"))
-    padded[: packing.rows, : packing.columns] = values
     if format == Q8:
-        return pack(_round_to_8_bits(padded))
-    tiles = np.ascontiguousarray(padded.reshape(packing.tiles, TILE_ROWS, packing.groups, GROUP).transpose(0, 2, 3, 1))
+        return pack(_round_to_8_bits(_padded(values, "float32")))
+    tiles = as_tiles(values, FLOAT_TYPES.get(format, "float32"))
     if format != Q4:
-        assert not packing.quantized, "the other integer formats are only ever repacked"
+        assert not packing.quantized, "the other integer formats are repacked, or fitted"
         return tiles.reshape(-1).view(np.uint8)
     packed = np.zeros((packing.tiles, packing.tile_bytes), np.uint8)
     _searcher(round_up(packing.groups, 1024)).kernel("search")(tiles, _column_weights(packing, importance), packed)
     return packed.reshape(-1)
+
+
+def _padded(values: NDArray[Any], dtype: str) -> NDArray[Any]:
+    rows, columns = values.shape
+    padded = np.zeros((round_up(rows, ROW_MULTIPLE), round_up(columns, GROUP)), dtype)
+    padded[:rows, :columns] = values
+    return padded
+
+
+def as_tiles(values: NDArray[Any], dtype: str = "float32") -> NDArray[Any]:
+    """Return [tile, group, 32 columns, 16 rows]."""
+    padded = _padded(values, dtype)
+    return np.ascontiguousarray(padded.reshape(len(padded) // TILE_ROWS, TILE_ROWS, -1, GROUP).transpose(0, 2, 3, 1))
 
 
 def _largest(rows: Floats, group: int) -> Floats:

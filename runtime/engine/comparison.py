@@ -33,7 +33,7 @@ class Comparison:
 
 
 def built_in_text() -> str:
-    return resources.files("precast.cli.benchmark").joinpath("comparison.txt").read_text(encoding="utf-8")
+    return resources.files("precast.runtime.engine").joinpath("comparison.txt").read_text(encoding="utf-8")
 
 
 def compare(
@@ -63,7 +63,7 @@ def compare(
 
     figures = []
     for window in windows:
-        sides = [_logprobs(executor, window, vocabulary) for executor in executors]
+        sides = [read_logprobs(executor, window, vocabulary) for executor in executors]
         for token, reference, other in zip(window[1:], *sides, strict=True):
             divergence = (np.exp(reference) * (reference - other)).sum()
             figures.append((divergence, reference.argmax() == other.argmax(), reference[token], other[token]))
@@ -80,7 +80,7 @@ def compare(
     )
 
 
-def _logprobs(executor: Executor, window: Sequence[int], vocabulary: int) -> Iterator[NDArray[np.float64]]:
+def read_logprobs(executor: Executor, window: Sequence[int], vocabulary: int) -> Iterator[NDArray[np.float64]]:
     """Yield the distribution of the token after each position but the last."""
     for piece in executor.read(window, executor.limits.step_tokens):
         logits = piece if isinstance(piece, np.ndarray) else piece.read()
