@@ -83,9 +83,13 @@ class InstructionSet:
             for half in range(2):
                 weights = [codes(pair, half, column) for column in range(self.tile_vectors)]
                 for record, row in zip(records, sums, strict=True):
-                    inputs = bits_as(splat((record + 8 * pair + 4 * half).load("int32"), self.lanes), "int8")
+                    inputs = bits_as(self.spread(record + 8 * pair, half), "int8")
                     for column, total in enumerate(row):
                         yield total, weights[column], inputs, column
+
+    def spread(self, pair: Pointer, half: int) -> Expr:
+        """Give every lane a token's four inputs for one of a pair of steps."""
+        return splat((pair + 4 * half).load("int32"), self.lanes)
 
     def start(self, record: Pointer, bits: int) -> Expr:
         return constant(0, vector("int32", self.lanes))
@@ -213,6 +217,11 @@ class Neon(InstructionSet):
 
 
 class NeonDot(Neon):
+    def spread(self, pair: Pointer, half: int) -> Expr:
+        """`sdot` can take one lane of a register, so a load serves both steps."""
+        words = pair.load("int32x2")
+        return shuffle([words, words], [half] * 4)
+
     def add(self, total: Expr, weights: Expr, inputs: Expr, bits: int) -> Expr:
         return intrinsic("int32x4", "llvm.aarch64.neon.sdot", total, bits_as(weights, "int8"), inputs)
 
@@ -249,5 +258,6 @@ AVX2 = Avx2(lanes=8, tile_tokens=4, tile_vectors=2, float_tokens=6, attention_su
 AVX_VNNI = Vnni(lanes=8, tile_tokens=6, tile_vectors=2, attention_sums=6)
 AVX512_VNNI = Vnni(lanes=16, tile_tokens=6, tile_vectors=2, attention_sums=24)
 NEON = Neon()
-NEON_DOT = NeonDot(tile_tokens=4)
+NEON_DOT = NeonDot(tile_tokens=3, float_tokens=4)
+"""With a fourth token, integer and float sums would take all 32 registers, and some would be spilled."""
 NEON_MATRIX = NeonMatrix(tile_tokens=4)
