@@ -78,6 +78,9 @@ def gather(output, tests):
         return kernel
 
     def load(_gpu, given):
+        # Every test fails here, so a plain error would pass unnoticed.
+        if unknown := [name for name, kernel in given.items() if kernel not in names]:
+            pytest.exit(f"No generator in {GPU} makes {', '.join(unknown)}, so the archive cannot hold it.")
         on_gpu.update({names[kernel]: kernel for kernel in given.values()})
         return lambda _, *arguments: list(arguments)
 

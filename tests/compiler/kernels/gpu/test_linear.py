@@ -45,7 +45,6 @@ def run(gpu):
                 for number, format in FORMATS.items()
             },
             **{f"quantize{width}": rows.quantize(width) for width in (COLUMNS, LONG, SHORT)},
-            "in_order": asking_the_matrix_unit(),
             "tall": matmul([Packing(Q4, TALL, SHORT)], Linear()),
             "long": matmul([Packing(Q4, ROWS, LONG)], Linear()),
             "merged": matmul([Packing(Q8, height, COLUMNS) for height in HEIGHTS], Linear(bias=True)),
@@ -117,19 +116,23 @@ def test_a_token_gets_the_same_bits_from_every_block_shape(run):
 def test_one_token_leaves_the_matrix_unit_only_if_that_rounds_as_plain_arithmetic_does(gpu, run, monkeypatch):
     if not gpu.emulated:
         pytest.skip("only the emulator's matrix unit can be changed")
-    assert run("in_order", unset(1, dtype=np.int32))[0] == 1
+    ask = gpu.load({"in_order": asking_the_matrix_unit()})
+    assert ask("in_order", unset(1, dtype=np.int32))[0] == 1
     monkeypatch.setenv(emulator.ROUNDS_ONCE, "1")
-    assert run("in_order", unset(1, dtype=np.int32))[0] == 0
+    assert ask("in_order", unset(1, dtype=np.int32))[0] == 0
     check_every_block_shape(run, "long", *matrix(0, Q4, ROWS, LONG), random(1, 8, LONG), (1, 2))
 
 
 @pytest.mark.matrix
 @pytest.mark.parametrize("number", FORMATS)
 def test_every_weight_format_has_the_same_bits_in_every_block_shape(gpu, number):
-    kernels = {"matmul": linear(gpu.instructions, [Packing(FORMATS[number], ROWS, COLUMNS)], Linear())}
+    """The expected sums are of the weights as they round to f16, which an earlier test compares with NumPy's."""
+    packings = [Packing(FORMATS[number], ROWS, COLUMNS)]
+    kernels = {"matmul": linear(gpu.instructions, packings, Linear()), "embed": embedding.embed(packings)}
     run = gpu.load(kernels | {f"quantize{COLUMNS}": rows.quantize(COLUMNS)})
-    packed, values = matrix(number, FORMATS[number], ROWS, COLUMNS)
-    check_every_block_shape(run, "matmul", packed, values, random(1, TOKENS, COLUMNS), (1, 3, 17))
+    packed, _ = matrix(number, FORMATS[number], ROWS, COLUMNS)
+    rounded = run("embed", np.arange(ROWS, dtype=np.int32), packed, unset(ROWS, COLUMNS))[-1]
+    check_every_block_shape(run, "matmul", packed, rounded, random(1, TOKENS, COLUMNS), (1, 3, 17))
 
 
 def test_rows_far_outside_the_range_of_f16_keep_their_precision_and_nan_stays_in_its_row(run):
