@@ -80,7 +80,8 @@ def sample(width: int, teams: int) -> PrimFunc:
     threads = WARP
     while threads < sampling.LARGEST_TEAM and width >= 2 * threads * _LEAST_SHARE:
         threads *= 2
-    with builder.launch(smaller(rows, teams), warps=threads // WARP) as thread:
+    # Left to itself, nvcc spills to make room for three blocks on a multiprocessor. No step has that many rows.
+    with builder.launch(smaller(rows, teams), warps=threads // WARP, resident_blocks=1) as thread:
         own = (scratch + 4 * words * thread.x).pin()
         with builder.loop(pieces(rows - thread.x, teams)) as turn:
             sampling.sample_row(_Block(thread), builder.let(turn * teams + thread.x), width, logits, orders, own, picks)

@@ -18,7 +18,7 @@ from precast.compiler.codegen.library import export, lower
 from precast.compiler.formats import F32, Q4, Q8, packed_size
 from precast.compiler.graph.passes.graph import graphs
 from precast.compiler.graph.tracing import trace_step
-from precast.compiler.kernels.gpu import rows
+from precast.compiler.kernels.gpu import rows, sampling
 from precast.compiler.kernels.gpu.instructions import CUDA
 from precast.compiler.targets import resolve_target
 from precast.models.families import define
@@ -43,6 +43,7 @@ def cuobjdump(*arguments):
     return subprocess.run([next(filter(None, tools)), *arguments], capture_output=True, text=True, check=True).stdout
 
 
+ARCHITECTURES = "cuda:sm_80,sm_90"
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -62,13 +63,11 @@ def lowered_step(target, layers):
     return lower(module, tensors, target, target.variants[0])
 
 
-@pytest.fixture(scope="module")
-def machine_code(tmp_path_factory):
-    """The kernels of an 8B model's step at `q4`, for two architectures: each one's name, resources and instructions."""
+def disassembled(module, folder):
+    """Return each kernel's name, resources and instructions, for two architectures."""
     require_nvcc()
-    target, folder = resolve_target("cuda:sm_80,sm_90"), tmp_path_factory.mktemp("8b")
-    # All layers share their kernels, so two have the code of 32.
-    export(lowered_step(target, 2), target, target.variants[0], folder / "library.so", folder)
+    target = resolve_target(ARCHITECTURES)
+    export(module, target, target.variants[0], folder / "library.so", folder)
     report = cuobjdump("--dump-resource-usage", folder / "kernels.fatbin")
     assert re.findall(r"arch = (\w+)", report) == ["sm_80", "sm_90"]
     usage = re.findall(r"Function (\w+):\s+REG:\d+ STACK:(\d+) SHARED:(\d+) LOCAL:(\d+)", report)
@@ -78,6 +77,12 @@ def machine_code(tmp_path_factory):
         SimpleNamespace(name=name, spilled=int(stack) + int(local), shared=int(shared), code=code)
         for (name, stack, shared, local), code in zip(usage, listings, strict=True)
     ]
+
+
+@pytest.fixture(scope="module")
+def machine_code(tmp_path_factory):
+    """Of an 8B model's step at `q4`. All layers share their kernels, so two have the code of 32."""
+    return disassembled(lowered_step(resolve_target(ARCHITECTURES), 2), tmp_path_factory.mktemp("8b"))
 
 
 def innermost_loop(code):
@@ -92,6 +97,11 @@ def test_an_8b_model_spills_nothing(machine_code):
     assert len(machine_code) > 2 * 20
     assert [each.name for each in machine_code if each.spilled] == []
     assert max(each.shared for each in machine_code) <= 48 * 1024
+
+
+def test_its_sampler_spills_nothing(tmp_path):
+    kernel = sampling.sample(LLAMA_8B["vocab_size"], 128).with_attr("global_symbol", "sample")
+    assert [each.spilled for each in disassembled(tvm.IRModule({"sample": kernel}), tmp_path)] == [0, 0]
 
 
 def test_each_of_its_layers_calls_eight_kernels():
