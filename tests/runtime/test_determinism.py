@@ -313,9 +313,9 @@ def test_scheduling_changes_no_bit_of_any_family(family_bundle, monkeypatch, nam
 
     def make_hybrid_core(pages, step_tokens, drafter, threads):
         monkeypatch.setattr(
-            "precast.runtime.engine.loading.fit", lambda *given: with_states(fit(*given), SLOTS[drafter])
+            "precast.runtime.engine.loading.fit", lambda *given, **_: with_states(fit(*given), SLOTS[drafter])
         )
-        return make_plain_core(pages, step_tokens, "lookup", threads)
+        return make_plain_core(pages, step_tokens, drafter or "lookup", threads)
 
     if any(group.kind == "recurrent" for group in Bundle.open(bundle).manifest.decoder.cache_groups):
         explore(make_hybrid_core, examples=12, wanted=("lost states",))

@@ -154,7 +154,7 @@ def change_decoder(bundle, **fields):
     bundle.manifest = msgspec.structs.replace(bundle.manifest, components=components)
 
 
-def tightest_fit(manifests, settings, _memory=None):
+def tightest_fit(manifests, settings, _memory=None, **_device):
     """Size a cache for the least memory that will do, which leaves its windows the smallest pools."""
 
     def fits(memory):
