@@ -26,7 +26,7 @@ from precast.compiler.checkpoints.snapshots import downloaded_commit
 from precast.compiler.options import DEFAULT_QUANT, choose_calibration, read_size
 from precast.compiler.progress import SILENT, Progress
 from precast.runtime.bundle import storage
-from precast.runtime.bundle.bundle import Bundle
+from precast.runtime.bundle.bundle import Bundle, chosen_variant
 from precast.runtime.bundle.files import Contents
 from precast.runtime.bundle.manifest import MANIFEST, KVType, Quantization
 from precast.runtime.bundle.writing import locked, remove_abandoned
@@ -204,6 +204,7 @@ class Recipe:
             self.target,
         ]
         choices += [machine, adapter, "long context" if self.long_context else None]
+        choices += filter(None, [chosen_variant()])
         choices += ["text only"] * self.text_only + ([_location(Path(self.mmproj))] if self.mmproj else [])
         choices += [[self.gpu_layers, self.cpu_experts]] * (self.gpu_layers is not None or self.cpu_experts)
         choices += sorted((name, _location(each)) for name, each in (self.adapters or {}).items())

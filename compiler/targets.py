@@ -11,6 +11,7 @@ from precast.compiler.kernels.cpu import instructions
 from precast.compiler.kernels.cpu.backend import cpu_backend
 from precast.compiler.kernels.cpu.instructions import InstructionSet
 from precast.compiler.kernels.gpu.backend import gpu_backend
+from precast.runtime.bundle.bundle import chosen_variant
 from precast.runtime.device.gpu.presence import spell_out
 from precast.runtime.errors import CompileError
 from precast.runtime.host import processor
@@ -115,7 +116,7 @@ def _cuda(name: str) -> TargetSpec:
 
 
 def resolve_target(name: str) -> TargetSpec:
-    """`native` is the one best variant for this processor, and never a GPU."""
+    """`native` is one variant, the best for this processor unless `PRECAST_VARIANT` names another, and never a GPU."""
     if name in TARGETS:
         return TARGETS[name]
     if name == "metal":
@@ -128,7 +129,7 @@ def resolve_target(name: str) -> TargetSpec:
         choices = ", ".join(["native", *TARGETS, "cuda", "cuda:sm_90", "metal"])
         raise CompileError(f"There is no target named {name!r}. Choose one of {choices}.")
     for target in TARGETS.values():
-        for variant in target.variants:
+        for variant in sorted(target.variants, key=lambda each: each.name != chosen_variant()):
             if target.is_host and processor.features().issuperset(variant.features):
                 return replace(target, name="native", variants=(variant,))
     raise CompileError(

@@ -49,7 +49,7 @@ class ContextLengthError(RequestError):
 class InputLengthError(ContextLengthError):
     """An encoder's input is longer than its context."""
 
-    def __init__(self, tokens: int, context: int, label: str, field: str) -> None:
+    def __init__(self, tokens: int, context: int, label: str, field: str = "input") -> None:
         super().__init__(tokens, context)
         remedy = "Split it into shorter texts, or set truncate."
         self.args, self.field = (f"{label} has {tokens} tokens, but the context holds {context}. {remedy}",), field

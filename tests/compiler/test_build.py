@@ -55,7 +55,7 @@ def test_two_compiles_to_one_place_both_succeed(source, output, tiny_bundle, tmp
             assert (process.returncode, result) == (0, f"{output}\n"), progress
             assert progress.startswith("Compiling tiny: q8 weights")
     assert list(output.parent.iterdir()) == [output]
-    assert score(output, PROMPT) == score(tiny_bundle(), PROMPT)
+    assert score(output, PROMPT) == score(tiny_bundle("q8", "q16"), PROMPT)
     assert len(list((tmp_path / "ir").iterdir())) > 2
 
 

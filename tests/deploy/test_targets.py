@@ -68,7 +68,8 @@ def test_arm_processor_passes_the_check_that_x86_recorded(cross_bundle, arm_pyth
 
 
 def test_old_x86_processor_picks_the_baseline_and_gives_the_same_bits(cross_bundle, expected):
-    nehalem = require_program("qemu-x86_64", "qemu-user"), "-cpu", "Nehalem"
+    # An environment may pin NumPy's BLAS to the real processor.
+    nehalem = require_program("qemu-x86_64", "qemu-user"), "-cpu", "Nehalem", "-U", "OPENBLAS_CORETYPE"
     bundles = [cross_bundle("x86-64", *formats) for formats in FORMATS]
     found = output_of(*nehalem, sys.executable, "-P", answers.__file__, *bundles)
     assert json.loads(found) == on_variant(expected, "x86-64-v2")

@@ -44,8 +44,7 @@ from support.fake_model import (
     tokens_from,
     with_states,
 )
-from support.families import CASES
-from support.matrix import SEEING
+from support.matrix import SEEING, cases_on
 
 CONTEXT = 96
 SLOTS = {"lookup": 4, "model": 12, None: 2}
@@ -293,7 +292,10 @@ def test_scheduling_changes_no_bit_of_a_fake_hybrid(windows, groups, examples):
     explore(make_core, examples, wanted=("lost states", "accepted drafts", "rejected drafts"))
 
 
-@pytest.mark.parametrize(("quant", "kv_dtype"), [("q8", "q16"), ("q4", "q8"), ("none", "f32"), ("q8", "bf16")])
+@pytest.mark.parametrize(
+    ("quant", "kv_dtype"),
+    [("q8", "q16"), ("q4", "q8"), ("none", "f32"), pytest.param("q8", "bf16", marks=pytest.mark.matrix)],
+)
 def test_scheduling_changes_no_bit_of_a_compiled_model(tiny_bundle, quant, kv_dtype):
     # The same weights in another format draft right often, but not always.
     draft = functools.partial(tiny_bundle, quant="q4", kv_dtype="q8")
@@ -306,7 +308,7 @@ def test_scheduling_changes_no_bit_with_adapters(adapted_bundle, tiny_bundle):
 
 
 @pytest.mark.usefixtures("close_checkpoints")
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", cases_on("determinism"))
 def test_scheduling_changes_no_bit_of_any_family(family_bundle, monkeypatch, name):
     bundle = family_bundle(name)
     make_plain_core = compiled_cores(bundle, functools.partial(family_bundle, "tiny-gemma3"))

@@ -10,7 +10,7 @@ from support.reference import load_reference
 
 
 @pytest.mark.real_weights
-@pytest.mark.parametrize(("quant", "limit"), [("q8", 0.08), ("q4", 0.5)])
+@pytest.mark.parametrize(("quant", "limit"), [pytest.param("q8", 0.08, marks=pytest.mark.matrix), ("q4", 0.5)])
 def test_a_long_quantized_prompt_tracks_transformers_to_its_end(smol_bundle, quant, limit):
     tokens, expected = load_reference("smollm2-135m-instruct-long")
     assert len(tokens) == 7368

@@ -86,7 +86,9 @@ def test_text_is_all_that_was_written_and_its_parts_come_beside_it(model, monkey
         return lambda: None
 
     monkeypatch.setattr(Engine, "submit", say)
-    monkeypatch.setattr(model, "_prompter", Prompter(ChatTemplate(templates.QWEN, {}), model._loaded.tokenizer))
+    monkeypatch.setattr(
+        model, "_prompter", lambda _: Prompter(ChatTemplate(templates.QWEN, {}), model._loaded.tokenizer)
+    )
     stream = model.stream_chat(HELLO, stop=stop)
     assert "".join(stream) == text
     for completion in (model.chat(HELLO, stop=stop), stream.completion):
@@ -203,7 +205,9 @@ def test_tool_calls_are_parsed_and_go_back_into_a_chat(model):
 
 
 def test_reasoning_and_variables_reach_the_template(model, monkeypatch):
-    monkeypatch.setattr(model, "_prompter", Prompter(ChatTemplate(templates.QWEN, {}), model._loaded.tokenizer))
+    monkeypatch.setattr(
+        model, "_prompter", lambda _: Prompter(ChatTemplate(templates.QWEN, {}), model._loaded.tokenizer)
+    )
     assert model.decode(model.encode(HELLO, reasoning_effort="none")).endswith("<think></think>")
     assert model.decode(model.encode(HELLO, continue_final_message=True)).endswith("Hello")
     options = {"chat_template_kwargs": {"open_thinking": True}, "reasoning_budget": 4, "regex": "Yes", "seed": 1}
@@ -290,12 +294,12 @@ def test_async_forms_give_the_same_answers_and_stop_when_cancelled(model):
     assert asyncio.run(main()) == [answer(model.chat(HELLO, **FEW)), answer(model.generate("one", **FEW))]
 
 
-def test_a_model_of_the_hub_is_compiled_once_by_a_child(model, tiny_checkpoint, tmp_path):
+def test_a_model_of_the_hub_is_compiled_once_by_a_child(tiny_bundle, tiny_checkpoint, tmp_path):
     script = (
         "import sys; from precast.runtime import Model;"
         "print(Model(sys.argv[1]).generate('one', max_tokens=9, seed=1).tokens, 'precast.compiler' in sys.modules)"
     )
-    with serve_hub(tiny_checkpoint(), tmp_path / "downloads") as hub:
+    with serve_hub(tiny_checkpoint(), tmp_path / "downloads") as hub, Model(tiny_bundle("q8", "q16")) as model:
         for _ in range(2):
             hub.requests.clear()
             printed = output_of(sys.executable, "-P", "-c", script, MODEL, env=hub.env | {"PRECAST_CACHE": tmp_path})

@@ -28,12 +28,14 @@ class ImitatedVnni(instructions.Vnni):
 
 
 def runnable_variants(vnni=instructions.AVX512_VNNI):
+    """Of the two widths of VNNI, which share their code, only the one given."""
     host = host_variant()
     real = [
         variant
         for target in TARGETS.values()
         for variant in target.variants
         if target.is_host and processor.features().issuperset(variant.features)
+        if variant.instructions == vnni or not isinstance(variant.instructions, instructions.Vnni)
     ]
     imitated = [replace(host, name="portable", instructions=instructions.PORTABLE)]
     if all(variant.instructions != vnni for variant in real):

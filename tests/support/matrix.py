@@ -1,4 +1,4 @@
-"""Every family on every target, of which CI runs the few that cover each op."""
+"""Every family on every target and in the determinism test, of which CI runs a few that differ most."""
 
 import pytest
 
@@ -16,3 +16,8 @@ def cases_on(target):
     return [
         pytest.param(name, marks=() if target in case.in_ci else pytest.mark.matrix) for name, case in CASES.items()
     ]
+
+
+def sparing(values, *spared):
+    """Parameters of which CI leaves out some that others nearly repeat."""
+    return [pytest.param(each, marks=pytest.mark.matrix if each in spared else ()) for each in values]

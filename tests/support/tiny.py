@@ -70,7 +70,7 @@ class Case:
     kv_dtype: str = "f32"
     """An f16 cache would flip a router's near ties, and one flip costs more than all the rounding."""
     in_ci: tuple[str, ...] = ()
-    """Of `cuda`, `metal` and `aarch64`, those on which it is the one to cover some op. `-m matrix` runs the rest."""
+    """Of `cuda`, `metal`, `aarch64` and `determinism`, those for which CI runs it. `-m matrix` runs the rest."""
 
 
 @dataclass(frozen=True)

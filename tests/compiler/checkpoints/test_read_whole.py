@@ -60,7 +60,7 @@ def test_saved_head_wins_over_the_config_and_generation_settings_reach_the_bundl
     folder = write_tiny_checkpoint(tmp_path / "tuned", tie_word_embeddings=False)
     update(folder / "config.json", tie_word_embeddings=True)
     update(folder / "generation_config.json", presence_penalty=1.5, suppress_tokens=[7, 9.0, 100_000])
-    bundle, tokens = compile(folder, tmp_path / "bundle"), range(5, 40)
+    bundle, tokens = compile(folder, tmp_path / "bundle", kv_dtype="f16"), range(5, 40)
     assert score(bundle, tokens) == score(tiny_bundle(tie_word_embeddings=False), tokens)
     assert "The saved head is used" in caplog.text
     manifest = Contents(bundle).manifest

@@ -73,9 +73,8 @@ def test_answer_has_the_same_bits_alone_and_chunked(sized):
     assert answers[0] == answers[1]
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.matrix] * (name != "tiny-mixtral")) for name in CASES]
-)
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", CASES)
 def test_with_room_for_8_bits_a_family_is_about_as_accurate_as_q8(tiny_checkpoint, family_bundle, tmp_path, text, name):
     output, reference = tmp_path / "bundle", family_bundle(name)
     source = tiny_checkpoint(**CASES[name].config)

@@ -112,7 +112,13 @@ def answers(bundle, prompts, **settings):
 
 @pytest.mark.parametrize(
     ("kv_dtype", "tolerance", "family"),
-    [("f32", 1e-4, {}), ("f16", 0.003, {}), ("bf16", 0.02, {}), ("q8", 0.05, {}), ("f32", 1e-4, LATENT)],
+    [
+        pytest.param("f32", 1e-4, {}, marks=pytest.mark.matrix),
+        ("f16", 0.003, {}),
+        pytest.param("bf16", 0.02, {}, marks=pytest.mark.matrix),
+        ("q8", 0.05, {}),
+        ("f32", 1e-4, LATENT),
+    ],
     ids=["f32", "f16", "bf16", "q8", "latent"],
 )
 def test_rotated_keys_match_recomputed_ones_for_every_kv_type(tiny_bundle, kv_dtype, tolerance, family):

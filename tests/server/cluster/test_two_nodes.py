@@ -48,7 +48,10 @@ def nodes(new_machine, tmp_path_factory):
     shutil.rmtree(folder, ignore_errors=True)
 
 
-@pytest.mark.parametrize(("other", "problem"), [(None, "has no bundle at"), ("q4", "has another bundle at")])
+@pytest.mark.parametrize(
+    ("other", "problem"),
+    [pytest.param(None, "has no bundle at", marks=pytest.mark.matrix), ("q4", "has another bundle at")],
+)
 def test_node_without_the_bundle_is_named(nodes, tiny_bundle, tmp_path, other, problem):
     head, worker = nodes
     bundle = shutil.copytree(tiny_bundle(), tmp_path / "modèles à moi" / "tiny")
@@ -62,6 +65,7 @@ def test_node_without_the_bundle_is_named(nodes, tiny_bundle, tmp_path, other, p
     wait_until(lambda: not any("ray::Serve" in line for each in nodes for line in each.processes().values()))
 
 
+@pytest.mark.matrix
 def test_serve_deploy_runs_the_builder_and_scaling_down_drains(nodes, tiny_bundle, tmp_path, expected, request):
     head, _ = nodes
     request.addfinalizer(lambda: head.run(SERVE, "shutdown", "--yes", env=os.environ | ENVIRONMENT))

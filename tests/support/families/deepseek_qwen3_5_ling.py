@@ -218,9 +218,9 @@ CASES = {
     ),
     "tiny-qwen3.5": Case({"model_type": "qwen3_5_text"}, limit=0.00022, kv_dtype="f16"),
     "tiny-qwen3.5-moe": Case(
-        {"model_type": "qwen3_5_moe", "tie_word_embeddings": False, "linear_conv_kernel_dim": 3}, in_ci=("cuda",)
+        {"model_type": "qwen3_5_moe", "tie_word_embeddings": False, "linear_conv_kernel_dim": 3}, in_ci=("determinism",)
     ),
-    "tiny-ling3": Case({"model_type": "bailing_hybrid"}, in_ci=("cuda", "metal")),
+    "tiny-ling3": Case({"model_type": "bailing_hybrid"}, in_ci=("cuda", "metal", "determinism")),
 }
 
 _SMALL = {"vocab_size": 303, "hidden_size": 16, "intermediate_size": 10, "moe_intermediate_size": 5, "q_lora_rank": 9}

@@ -129,11 +129,9 @@ _EXPERTS = _ONE_MATRIX | {
     "moe_intermediate_size": 43,
 }
 CASES = {
-    "tiny-gemma2": Case({"model_type": "gemma2"}, in_ci=("cuda",)),
-    "tiny-gemma4": Case(SHARING, in_ci=("cuda",)),
-    "tiny-gemma4-moe": Case(
-        _EXPERTS | {"head_dim": 256, "global_head_dim": 512, "num_attention_heads": 2}, in_ci=("cuda",)
-    ),
+    "tiny-gemma2": Case({"model_type": "gemma2"}),
+    "tiny-gemma4": Case(SHARING, in_ci=("cuda", "determinism")),
+    "tiny-gemma4-moe": Case(_EXPERTS | {"head_dim": 256, "global_head_dim": 512, "num_attention_heads": 2}),
     "tiny-gemma4-unified": Case(_ONE_MATRIX | {"model_type": "gemma4_unified"}),
 }
 

@@ -35,7 +35,7 @@ MODEL_TYPES = {"gpt_oss": ModelType(_CONFIG, _draw)}
 
 # One of its matrices has rows that fill a slot, and one has not.
 _CLAMPED = {"model_type": "gpt_oss", "intermediate_size": 64, "swiglu_limit": 1.2}
-CASES = {"tiny-gpt-oss": Case(_CLAMPED, in_ci=("cuda", "metal", "aarch64"))}
+CASES = {"tiny-gpt-oss": Case(_CLAMPED, in_ci=("aarch64", "determinism"))}
 
 _SMALL = {"vocab_size": 303, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "head_dim": 4}
 CONVERSIONS = {"gpt_oss": Conversion(_SMALL | {"model_type": "gpt_oss", "num_local_experts": 3})}

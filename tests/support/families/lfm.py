@@ -80,7 +80,7 @@ CASES = {
     # The first LFM2 configs list the layers that attend, and state no base for RoPE under this name.
     "tiny-lfm2": Case({"model_type": "lfm2", "layer_types": None, "full_attn_idxs": [1], "rope_theta": None}),
     "tiny-lfm2-moe": Case({"model_type": "lfm2_moe", "routed_scaling_factor": 1.5, "tie_word_embeddings": False}),
-    "tiny-lfm3": Case({"model_type": "lfm3"}),
+    "tiny-lfm3": Case({"model_type": "lfm3"}, in_ci=("determinism",)),
 }
 
 _SMALL = {"vocab_size": 303, "hidden_size": 16, "intermediate_size": 10, "num_attention_heads": 4}

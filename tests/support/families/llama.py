@@ -107,7 +107,7 @@ MODEL_TYPES = {name: ModelType(config, _draw) for name, config in _CONFIGS.items
 MODEL_TYPES["gemma3"] = ModelType(_CONFIGS["gemma3"], _draw, _beside_vision_tower)
 
 CASES = {
-    "tiny-ministral3": Case({"model_type": "ministral3"}, in_ci=("cuda",)),
+    "tiny-ministral3": Case({"model_type": "ministral3"}),
     "tiny-mistral": Case(
         {"model_type": "mistral", "sliding_window": 40, "head_dim": 48, "tie_word_embeddings": False},
         limit=0.0018,

@@ -130,7 +130,7 @@ CASES = {
             "mlp_bias": True,
             "time_step_limit": [0.02, 0.3],
         },
-        in_ci=("cuda",),
+        in_ci=("determinism",),
     ),
     "tiny-granite": Case({"model_type": "granite", "num_hidden_layers": 1}),
     "tiny-granite-hybrid": Case({"model_type": "granitemoehybrid"}),

@@ -123,6 +123,7 @@ CASES = {
             "eos_token_id": [ord(",") + 3, 2],
             "norm_topk_prob": False,
         },
+        in_ci=("determinism",),
     ),
 }
 

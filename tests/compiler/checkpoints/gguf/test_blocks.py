@@ -13,6 +13,7 @@ from precast.models.ops import Linear
 from support.decoding import decode_matrix
 from support.ggml import random_blocks
 from support.kernels import Kernel, decode_activations, floats
+from support.matrix import sparing
 
 ROWS, COLUMNS = 37, 512
 
@@ -35,7 +36,9 @@ def test_repacking_keeps_every_value_in_little_more_room(name):
     )
 
 
-@pytest.mark.parametrize("name", ggml.EXACT_FORMATS)
+@pytest.mark.parametrize(
+    "name", sparing(ggml.EXACT_FORMATS, "Q8_0", "Q4_1", "Q5_0", "Q4_K", "IQ2_S", "IQ3_XXS", "IQ4_NL")
+)
 def test_kernels_compute_with_the_exact_values_in_any_batch(name, inputs):
     (blocks, values), packing = random_blocks(name, ROWS, COLUMNS), Packing(ggml.EXACT_FORMATS[name], ROWS, COLUMNS)
     packed, tolerance = pack(ggml.split_blocks(blocks, name)), np.abs(values).max()

@@ -17,11 +17,14 @@ from support.commands import PRECAST, output_of, run
 from support.conversions import CONFIGS, CONVERTED, HYBRIDS
 from support.gguf_files import CONVERTED as CONVERTED_TYPES
 from support.gguf_files import EXACT, HEADS, KV_HEADS, decoded_weights, llama, write_gguf
+from support.matrix import sparing
 from support.reference import PROSE
 from support.split_ling import RECORDING, write_split_ling
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gemma3_text", "qwen3_5_text", "smollm3"])
+@pytest.mark.parametrize(
+    "family", sparing(["qwen3_moe", "gemma3_text", "qwen3_5_text", "smollm3"], "smollm3", "qwen3_moe")
+)
 def test_converted_file_matches_transformers(family, tmp_path, capsys):
     recording = json.loads((CONVERTED / f"{family}.json").read_text())
     bundle = compile(CONVERTED / f"{family}.gguf", tmp_path / "bundle", quant="none", kv_dtype="f32", progress=True)
@@ -86,6 +89,7 @@ def test_split_file_of_mixed_exact_types_runs_from_the_cache_and_matches_its_dec
     assert np.abs(score(bundle, tokens) - expected).mean() < 0.005
 
 
+@pytest.mark.matrix
 def test_split_ling_of_i_quants_is_kept_and_matches_its_decoded_weights(tmp_path, capsys):
     recording = json.loads(RECORDING.read_text())
     bundle = compile(write_split_ling(tmp_path), tmp_path / "bundle", kv_dtype="bf16", progress=True)

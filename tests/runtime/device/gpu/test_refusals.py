@@ -39,6 +39,7 @@ def precast(*arguments, **environment):
     return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=False)
 
 
+@pytest.mark.matrix
 def test_the_command_line_checks_and_runs_on_the_chosen_gpu(bundle):
     checked = precast("check", bundle, "--device=1", **emulator.cuda_environment())
     assert "on Emulated GPU" in checked.stdout, checked.stderr
