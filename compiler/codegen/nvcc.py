@@ -54,8 +54,7 @@ def compile_fatbin(source: str, architectures: Sequence[int]) -> bytes:
 
 
 def _compile(nvcc: str, source: str, flags: list[str]) -> bytes:
-    # Without a seed, the names of static variables differ from one compile to the next.
-    flags = [*flags, "--std=c++17", "--frandom-seed=1", *_WITHOUT_GNU]
+    flags = [*flags, "--std=c++17", *_WITHOUT_GNU]
     with tempfile.TemporaryDirectory(prefix="precast-") as folder:
         Path(folder, "kernels.cu").write_text(source, encoding="utf-8")
         result = _run(nvcc, *flags, "--output-file=output", "kernels.cu", folder=folder)

@@ -91,7 +91,8 @@ PRIMITIVE int lane_of(int index) { return index & 31; }
 PRIMITIVE unsigned exchange(unsigned value, int mask) { return __shfl_xor_sync(0xffffffffu, value, mask); }
 
 // Zero when the module loads. Launches run one after another, so all kernels can use the same counters.
-static __device__ unsigned arrivals[4096];
+// Not static, or nvcc would name it by a hash of the temporary folder, and two builds would differ.
+__device__ unsigned arrivals[4096];
 PRIMITIVE int arrive(int counter, int blocks) {
   __threadfence();
   unsigned earlier = atomicInc(arrivals + counter, blocks - 1);

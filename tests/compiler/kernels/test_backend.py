@@ -18,7 +18,7 @@ NO_KERNEL = {
 def test_each_op_has_a_kernel_that_asks_only_for_its_attributes(name):
     target = resolve_target(name)
     backend = target.backend(target.variants[0])
-    for op in DECLARED.keys() - NO_KERNEL[name] - {"load", "stock", "on_streams", "to_cpu", "to_gpu"}:
+    for op in DECLARED.keys() - NO_KERNEL[name] - {"load", "stock", "on_streams", "to_cpu", "to_gpu", "__elsewhere"}:
         parameters = inspect.signature(backend.generator(op)).parameters.keys()
         attributes = set(DECLARED[op].__struct_fields__) - {"layer"}
         assert parameters <= attributes | {"op", "packings", "instructions"}, op
