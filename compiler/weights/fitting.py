@@ -92,7 +92,7 @@ class Fitting:
 
     def rotations(self) -> dict[Weight, Tensor]:
         """The vector of each matrix that takes rotated inputs. A lookup could not undo that, so the head does not."""
-        vectors = {}
+        vectors: dict[Weight, Tensor] = {}
         for stage in self._walk:
             for readers in stage.graph.matrix_readers().values():
                 if matrices := [weight for weight in readers if weight.role == "matrix"]:
