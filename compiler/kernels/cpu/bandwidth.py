@@ -7,10 +7,10 @@ from precast.compiler.formats import LINE
 from precast.compiler.kernels.builder import PrimFunc, size
 from precast.compiler.kernels.cpu.builder import Builder
 from precast.compiler.kernels.cpu.instructions import InstructionSet
-from precast.compiler.kernels.cpu.linear import PREFETCH_DISTANCE, STREAMS
 from precast.compiler.kernels.cpu.primitives import bits_as, constant, vector
 
 STRETCH = 1 << 16
+STREAMS, PREFETCH_DISTANCE = 4, 640
 TURN = 256
 
 

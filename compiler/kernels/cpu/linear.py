@@ -26,10 +26,10 @@ BLOCK_TOKENS = 128
 COMPLEMENT_TOKENS = 16
 """The fewest for which `IntegerPanel.complement` pays."""
 
-STREAMS = 4
-"""Panels that a thread reads by turns when memory is the limit. It gets a third more from four places than from one."""
 TURN_BYTES = 300
-PREFETCH_DISTANCE = 640
+"""Of a tile, where several streams take turns."""
+PREFETCH_BYTES = 2560
+"""For all of a thread's streams together."""
 LEAST_TASKS = 4
 """For each thread, below which tasks take fewer panels."""
 
@@ -58,7 +58,8 @@ class Tiles:
 
     def count_tasks(self, panels: int, layers: int, few_rows: Expr, runs: Expr = 1) -> Expr:
         """Return how many tasks share the panels of `layers` matrices, for each of some runs of activations."""
-        most = larger(smaller(quotient(runs * panels, LEAST_TASKS * self.builder.threads()), STREAMS // layers), 1)
+        ample = quotient(runs * panels, LEAST_TASKS * self.builder.threads())
+        most = larger(smaller(ample, self.instructions.streams // layers), 1)
         return self.builder.let(pieces(index(panels), tirx.Select(few_rows, most, index(1))))
 
     @contextmanager
@@ -71,7 +72,8 @@ class Tiles:
         """
         builder, full = self.builder, self.tile_tokens
         layer_bytes = 4 * self.panel_rows * (self.block_tokens + full)
-        sums, starts = builder.stack(STREAMS * layer_bytes), builder.stack(8 * STREAMS)
+        most = max(self.instructions.streams, layers)
+        sums, starts = builder.stack(most * layer_bytes), builder.stack(8 * most)
         own = builder.let(pieces(panels - task, tasks))
         with builder.loop(own) as turn, builder.loop(layers) as layer:
             (starts + 8 * (turn * layers + layer)).store_pointer(find(builder.let(task + turn * tasks), layer))
@@ -91,9 +93,9 @@ class Tiles:
     def _by_turns(self, streams: Streams, inputs: Rows, count: Expr) -> None:
         """Memory is the limit. Each panel has a few groups multiplied at a time, and its sums wait on the stack."""
         builder, packing = self.builder, self.packing
-        turn_groups = max(TURN_BYTES // packing.block_bytes, 1)
+        turn_groups = max(TURN_BYTES // packing.block_bytes, 1) if self.instructions.streams > 1 else packing.groups
         # The tiles of a panel are read side by side, so fetch ahead of the last.
-        distance = self.panel_bytes - packing.tile_bytes + PREFETCH_DISTANCE
+        distance = self.panel_bytes - packing.tile_bytes + PREFETCH_BYTES // self.instructions.streams
         stride = index(-(-self.panel_bytes // packing.groups))
         for rows in self._heights(inputs, count):
             with streams() as (_, sums):

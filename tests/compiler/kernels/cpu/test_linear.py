@@ -62,7 +62,7 @@ def test_the_largest_codes_do_not_saturate(prepare, format):
 
 
 @pytest.mark.parametrize("format", [Q8, Q4], ids=["q8", "q4"])
-def test_panels_that_are_read_by_turns_keep_their_bits_in_the_tiles_of_avx_vnni_too(prepare, format):
+def test_panels_that_avx2_reads_by_turns_have_the_bits_of_avx_vnni(prepare, format):
     """With enough panels for several a task, and for some tasks to have one fewer."""
     packed, matrix = pack(random(0, 1100, COLUMNS), format)
     inputs, x = prepare(random(1, 13, COLUMNS), format)
