@@ -1,10 +1,10 @@
 """Sharing a number of bytes among matrices, so that the sum of their effects is least."""
 
 import heapq
-import math
 from collections.abc import Mapping
 
-from precast.compiler.formats import FITTED, Q8, packed_size
+from precast.compiler.formats import FITTED, Q8
+from precast.compiler.weights.tensors import size_in
 from precast.models.ops import Weight
 from precast.runtime.bundle.manifest import TensorFormat
 
@@ -12,10 +12,6 @@ LADDER = (*FITTED, Q8)
 
 DISTORTION = dict(zip(LADDER, (0.101, 0.0244, 0.0058, 0.00165, 0.00041, 0.000029), strict=True))
 """The mean squared error of normal weights of variance 1. A matrix's effect is taken to be in proportion."""
-
-
-def size_in(format: TensorFormat, weight: Weight) -> int:
-    return math.prod(weight.shape[:-2]) * packed_size(weight.shape[-2:], format)
 
 
 def allocate(sensitivities: Mapping[Weight, float], budget: int) -> dict[Weight, TensorFormat]:

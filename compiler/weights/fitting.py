@@ -18,11 +18,11 @@ from numpy.typing import NDArray
 
 from precast.compiler.checkpoints.base import Checkpoint
 from precast.compiler.formats import BF16, F32, FITTED, packed_size, rotation_name
-from precast.compiler.weights.allocation import DISTORTION, size_in
+from precast.compiler.weights.allocation import DISTORTION
 from precast.compiler.weights.quantization.encode import Bytes, Floats, encode_matrix, encode_vector
 from precast.compiler.weights.quantization.fitted import Rounding, choose_rotation
 from precast.compiler.weights.stages import Block, Head, Inputs, Stage, State, Walk, first_states
-from precast.compiler.weights.tensors import encode_tensor, plan_tensor
+from precast.compiler.weights.tensors import encode_tensor, plan_tensor, size_in
 from precast.models.layers.decoder import Decoder
 from precast.models.ops import Weight
 from precast.runtime.bundle.manifest import Tensor, TensorFormat

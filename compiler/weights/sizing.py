@@ -9,11 +9,12 @@ from msgspec.structs import replace
 
 from precast.compiler.checkpoints.base import Checkpoint
 from precast.compiler.progress import Progress
-from precast.compiler.weights.allocation import LADDER, allocate, size_in
+from precast.compiler.weights.allocation import LADDER, allocate
 from precast.compiler.weights.calibration import MORE_TEXT
 from precast.compiler.weights.fitting import Fitting, is_fitted
 from precast.compiler.weights.planning import model_weights
 from precast.compiler.weights.quantization.encode import Bytes
+from precast.compiler.weights.tensors import size_in
 from precast.compiler.weights.views import find_views
 from precast.models.layers.decoder import Decoder
 from precast.models.ops import Weight

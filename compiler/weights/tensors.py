@@ -1,5 +1,6 @@
 """One weight of a model: choosing its format, and encoding it a few rows at a time."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -26,6 +27,10 @@ Encoder = Callable[[int, Floats], Bytes]
 _STORED_FORMATS = {dtype: format for format, dtype in FLOAT_TYPES.items()}
 
 
+def size_in(format: TensorFormat, weight: Weight) -> int:
+    return math.prod(weight.shape[:-2]) * packed_size(weight.shape[-2:], format)
+
+
 def plan_tensor(weight: Weight, checkpoint: Tensors, quant: Quantization, reorders: bool = False) -> Tensor:
     """`reorders` is whether the matrix may be stored with its columns in another order."""
     views = find_views(weight, checkpoint)
@@ -42,8 +47,7 @@ def plan_tensor(weight: Weight, checkpoint: Tensors, quant: Quantization, reorde
             "and a layer's experts must share one. Use --quant q8."
         )
     (format,) = formats
-    size = len(views) * packed_size(weight.shape[-2:], format)
-    return Tensor(weight.name, weight.shape, format, size, on_disk=weight.role == "table")
+    return Tensor(weight.name, weight.shape, format, size_in(format, weight), on_disk=weight.role == "table")
 
 
 def choose_format(weight: Weight, stored: StoredTensor, quant: Quantization, reorders: bool = False) -> TensorFormat:

@@ -16,7 +16,6 @@ from precast.compiler.kernels.cpu.builder import Builder, Pointer
 from precast.compiler.kernels.cpu.instructions import InstructionSet
 from precast.compiler.kernels.cpu.primitives import (
     FLOATS,
-    ROUNDER,
     constant,
     convert,
     divide,
@@ -28,7 +27,7 @@ from precast.compiler.kernels.cpu.primitives import (
     select,
     splat,
 )
-from precast.compiler.kernels.cpu.q4_search import TINY, VECTOR_BYTES, write_factor
+from precast.compiler.kernels.cpu.q4_search import TINY, VECTOR_BYTES, round_within, write_factor
 from precast.runtime.bundle.manifest import TensorFormat
 
 SPAN = 1024
@@ -43,11 +42,6 @@ _USUAL_RANGE = (0.9, 1.12)
 """By bits, as multiples of the scale that gives a group's largest weight the first code."""
 _LEVELS = 100
 """The level of a row's largest weight. Up to 127 is left for what feedback adds."""
-
-
-def _whole(builder: Builder, values: Expr, lowest: float, highest: float) -> Expr:
-    clamped = minimum(builder.let(maximum(builder.let(values), constant(lowest))), constant(highest))
-    return builder.let((clamped + constant(ROUNDER)) - constant(ROUNDER))
 
 
 def _magnitude(values: Expr) -> Expr:
@@ -78,7 +72,7 @@ class _Group:
         """Return a code and its value."""
         values = _values(self.format)
         if not self.format.codebook:
-            value = _whole(self.builder, ratio, values[0], values[-1])
+            value = round_within(self.builder, ratio, values[0], values[-1])
             return value - constant(values[0]), value
         code, value = constant(0), constant(values[0])
         for number, (below, above) in enumerate(pairwise(values), start=1):
@@ -120,7 +114,7 @@ class _Group:
         with builder.loop(SCALES // TOGETHER, keep=True) as turn:
             numbers = (convert(TOGETHER * turn + each, "float32") for each in range(TOGETHER))
             ratios = (fma(number, (high - low) / (SCALES - 1), low) for number in numbers)
-            levels = [_whole(builder, multiply(plain, ratio), -127, 127) for ratio in ratios]
+            levels = [round_within(builder, multiply(plain, ratio), -127, 127) for ratio in ratios]
             errors = [scratch + GROUP * VECTOR_BYTES * each for each in range(TOGETHER)]
             costs = self.round([builder.let(multiply(level, factor)) for level in levels], errors)
             for level, cost in zip(levels, costs, strict=True):

@@ -38,9 +38,9 @@ VECTOR_BYTES = 4 * LANES
 LARGEST_HALF = 65504.0
 
 
-def _round(builder: Builder, values: Expr, highest: float) -> Expr:
-    """Round to the nearest whole number from 0 to `highest`."""
-    clamped = minimum(builder.let(maximum(builder.let(values), constant(0))), constant(highest))
+def round_within(builder: Builder, values: Expr, lowest: float, highest: float) -> Expr:
+    """Round to the nearest whole number from `lowest` to `highest`."""
+    clamped = minimum(builder.let(maximum(builder.let(values), constant(lowest))), constant(highest))
     return builder.let((clamped + constant(ROUNDER)) - constant(ROUNDER))
 
 
@@ -60,7 +60,7 @@ class _Group:
         return (self.weights + VECTOR_BYTES * at).load(FLOATS), splat((self.importance + 4 * at).load("float32"))
 
     def code(self, weight: Expr, inverse_scale: Expr, offset: Expr) -> Expr:
-        return _round(self.builder, multiply(weight + offset, inverse_scale), 15)
+        return round_within(self.builder, multiply(weight + offset, inverse_scale), 0, 15)
 
     def search(self) -> tuple[Expr, Expr]:
         builder = self.builder
@@ -164,7 +164,7 @@ def q4_search(max_groups: int) -> PrimFunc:
             stored = []
             for side, factor in enumerate(factors):
                 fit = (fits + VECTOR_BYTES * (2 * number + side)).load(FLOATS)
-                level = _round(builder, multiply(fit, _inverse(builder, factor)), 255)
+                level = round_within(builder, multiply(fit, _inverse(builder, factor)), 0, 255)
                 (block + TILE_ROWS * side).store(convert(convert(level, "int32"), "uint8"))
                 stored.append(builder.let(multiply(level, factor)))
             group_at(number).write_codes(stored[0], stored[1], block + 2 * TILE_ROWS)

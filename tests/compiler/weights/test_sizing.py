@@ -10,7 +10,8 @@ import pytest
 from precast.compiler import compile
 from precast.compiler.cache import Recipe
 from precast.compiler.options import read_size
-from precast.compiler.weights.allocation import DISTORTION, LADDER, allocate, size_in
+from precast.compiler.weights.allocation import DISTORTION, LADDER, allocate
+from precast.compiler.weights.tensors import size_in
 from precast.models.ops import Weight
 from precast.runtime import Model
 from precast.runtime.bundle.bundle import Bundle
