@@ -1,8 +1,6 @@
 """A whole compile: from a source to a bundle that has run once."""
 
 import os
-import shutil
-import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -12,6 +10,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from precast.compiler.checkpoints.lora import Adapter, open_adapters
+from precast.compiler.disk import CODE_BYTES, require_room, require_temporary_room
 from precast.compiler.networks import DecoderNetwork
 from precast.compiler.options import read_size, require_choices, require_split
 from precast.compiler.processes import LibraryJob, spec_for, start_jobs
@@ -43,14 +42,10 @@ from precast.runtime.bundle.writing import describe_os_error, publish, require_r
 from precast.runtime.engine.components import record_probe
 from precast.runtime.errors import CompileError
 from precast.runtime.host import processor
-from precast.runtime.host.resources import format_bytes
 from precast.runtime.host.tvm_runtime import runtime_version
 
 if TYPE_CHECKING:
     from precast.compiler.targets import TargetSpec
-
-CODE_BYTES = 20_000_000
-"""Room for libraries and their object files. LLVM ends the process if it cannot write one."""
 
 
 def compile(
@@ -197,16 +192,8 @@ class Build:
         weights = sum(tensor.size for tensor in self._manifest.tensors)
         data = weights + sum(map(len, self._adapters)) + len(self._source.tokenizer_json)
         shared = weights if self._shared_weights else 0
-        scratch = tempfile.gettempdir()
-        for place, folder, needed, remedy in (
-            (output, self._folder.parent, copies * data - shared + CODE_BYTES, "choose another place"),
-            (f"temporary files in {scratch}", scratch, CODE_BYTES, "set TMPDIR to another folder"),
-        ):
-            if (free := shutil.disk_usage(folder).free) < needed:
-                raise CompileError(
-                    f"Cannot write {place}: the compile needs {format_bytes(needed)}, and the disk has "
-                    f"{format_bytes(free)} left. Free some space there, or {remedy}."
-                )
+        require_room(output, self._folder.parent, copies * data - shared + CODE_BYTES)
+        require_temporary_room(CODE_BYTES)
 
     def run(self, dump_ir: Path | None) -> None:
         self._folder.mkdir()

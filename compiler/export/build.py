@@ -1,10 +1,9 @@
 """A whole export: from a bundle to a folder that needs no Python."""
 
-import shutil
 import time
 from pathlib import Path
 
-from precast.compiler.build import CODE_BYTES
+from precast.compiler.disk import CODE_BYTES, require_room
 from precast.compiler.export import toolchain
 from precast.compiler.export.description import Description
 from precast.compiler.export.variants import VariantJob, export_target
@@ -21,7 +20,6 @@ from precast.runtime.bundle.writing import (
     write_file,
 )
 from precast.runtime.errors import CompileError
-from precast.runtime.host.resources import format_bytes
 
 EXPORT = Kind("an export", lambda folder: {WEIGHTS, *toolchain.FILES} if (folder / "precast.pc").exists() else set())
 
@@ -45,12 +43,7 @@ class Export:
             raise CompileError(f"Cannot export {manifest.name}. {error}") from None
         try:
             with staging_folder(self._output) as staging:
-                needed, free = description.file_bytes + 5 * CODE_BYTES, shutil.disk_usage(staging).free
-                if free < needed:
-                    raise CompileError(
-                        f"Cannot write {self._output}: the export needs {format_bytes(needed)}, and the disk has "
-                        f"{format_bytes(free)} left. Free some space there, or choose another place."
-                    )
+                require_room(self._output, staging, description.file_bytes + 5 * CODE_BYTES)
                 (folder := staging / "export").mkdir()
                 self._toolchain.build(*self._generate(description, staging, folder), staging, folder)
                 publish(folder, self._output, EXPORT)

@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 from precast.compiler.checkpoints.base import Checkpoint
 from precast.compiler.codegen.jit import load_traced
+from precast.compiler.disk import require_temporary_room
+from precast.compiler.formats import ROW_MULTIPLE
 from precast.compiler.graph.passes.graph import Graph, graph_pass, graphs
 from precast.compiler.graph.tracing import cache_groups, limits, trace_block, trace_embedding, trace_prediction
 from precast.compiler.weights.quantization.encode import Bytes, Floats
@@ -106,6 +108,8 @@ class Stage:
         """Fill one array in place: a layer's experts can be gigabytes. So can a table, of which little is read."""
         tensor = self.tensors[weight]
         if weight.role in ("vocabulary", "table"):
+            # A write to a mapped file that finds the disk full is a signal, not an error.
+            require_temporary_room(tensor.size if weight.role == "vocabulary" else 0)
             with tempfile.TemporaryFile() as file:
                 packed = np.asarray(np.memmap(file, np.uint8, "w+", shape=tensor.size))
         else:
@@ -153,8 +157,9 @@ class Stage:
         if self._tables:
             # A first run tells which rows to pack. It leaves nothing behind that the second reads.
             for table, ids in zip(self._tables, list(self._function(*arguments))[-len(self._tables) :], strict=True):
-                data, encoder = weights[table]
-                encode_rows(table, self._walk.checkpoint, self.tensors[table], encoder, np.from_dlpack(ids), data)
+                (data, encoder), tensor, rows = weights[table], self.tensors[table], np.from_dlpack(ids)
+                require_temporary_room(min(rows.size * ROW_MULTIPLE * tensor.size // tensor.shape[0], tensor.size))
+                encode_rows(table, self._walk.checkpoint, tensor, encoder, rows, data)
         returned, own = self._function(*arguments), len(self.graph.results)
         values = [np.from_dlpack(each) for each in (returned if self._readers or own > 1 else [returned])]
         return self._next(state, [each.copy() for each in values[:own]], pools), values[own:]

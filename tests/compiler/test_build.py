@@ -143,6 +143,13 @@ def test_disk_without_room_is_refused_before_the_work(source, output, monkeypatc
     assert list(output.parent.iterdir()) == []
 
 
+def test_calibration_maps_no_file_that_the_disk_has_no_room_for(source, output, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    with pytest.raises(CompileError, match=r"temporary files.*needs 0\.\d MB.*TMPDIR"):
+        compile(source, output, max_size="1MB")
+    assert list(output.parent.iterdir()) == []
+
+
 def test_disk_that_fills_meanwhile_is_one_message_and_no_bundle(source, output):
     def limit_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))

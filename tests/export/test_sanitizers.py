@@ -70,7 +70,9 @@ def test_fuzzing_the_weights_header_and_the_interface_finds_nothing(library, fol
     (seeds / "header").write_bytes(b'\1\x08\0{"__metadata__":{"precast_export":"1","model":"tiny')
     (seeds / "chat").write_bytes(b"\x0e\2\3sys\7\1e\1\x0da<|im_end|>\xc3\xa9\xf9\0\1\3two\xf9\0\4\1\x20\0\2hi\xf9\0")
     runs = os.environ.get("FUZZ_RUNS", 1500)
-    command = *with_fixed_addresses(tmp_path / "fuzz"), seeds, "-seed=1", f"-runs={runs}", "-max_len=600"
+    # libFuzzer limits its peak memory, which a child starts with from the tests' process, unless it forks once more.
+    forked = "sh", "-c", '"$@"; exit', "sh", *with_fixed_addresses(tmp_path / "fuzz")
+    command = *forked, seeds, "-seed=1", f"-runs={runs}", "-max_len=600"
     env = os.environ | {"WEIGHTS": str(folder / "weights.safetensors")}
     result = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, check=False)
     assert result.returncode == 0 and f"Done {runs} runs".encode() in result.stderr, result.stderr[-4000:].decode(
