@@ -145,10 +145,10 @@ def test_memory_is_flat_once_the_cache_is_full(tiny_bundle, tmp_path):
         assert {response.status_code for response in asyncio.run(post_all(server.url, bodies, 16))} == {200}
         return server.metric("process_resident_memory_bytes")
 
-    with serve_process(tmp_path, tiny_bundle(), "--threads=1", "--kv-cache-tokens=2048") as server:
-        # The tokenizer keeps about 3 MB for each call that has ever run beside another, so all its threads work first.
-        with ThreadPoolExecutor(8) as pool:
-            list(pool.map(lambda _: server.post("/tokenize", content="\n" * 200_000), range(24)))
+    # The tokenizer keeps 2 or 3 MB for each call that has ever run beside another, which is down to chance.
+    in_turn = "from precast.server import workers; workers._LANES = dict.fromkeys(workers._LANES, 1)"
+    command = sys.executable, "-P", "-c", f"{in_turn}; from precast.cli.main import main; main()"
+    with serve_process(tmp_path, tiny_bundle(), "--threads=1", "--kv-cache-tokens=2048", command=command) as server:
         warm = resident_after(0, 600)
         assert server.metric("precast_cache_pages_cached") > 0.8 * server.metric("precast_cache_pages")
         growth = resident_after(600, 2600) - warm
