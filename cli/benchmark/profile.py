@@ -2,18 +2,21 @@
 
 import collections
 import contextlib
-import statistics
+import heapq
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
 
 from precast.cli.benchmark.workloads import WARM_UP, Prompts, Workload
 from precast.runtime.bundle.bundle import Bundle
 from precast.runtime.cache.sequence import Sequence
+from precast.runtime.cache.sizing import ample_step_tokens
 from precast.runtime.chat.tokenizer import Tokenizer
-from precast.runtime.device.cpu import CpuProgram
 from precast.runtime.device.library import Call
 from precast.runtime.device.program import Program
 from precast.runtime.engine.loading import load
@@ -52,13 +55,30 @@ class _Phase:
     def kernel_seconds(self) -> dict[str, float]:
         return {name: sum(call.seconds for call in calls) for name, calls in self.calls.items()}
 
-    def speed_ups(self) -> dict[str, float]:
-        """Take each kernel's median call, since one interrupt makes a task seem to hold up all the others."""
-        seconds = self.kernel_seconds()
-        each = {
-            name: statistics.median(alone / shared for alone, shared in calls) for name, calls in self.calls.items()
-        }
-        return each | {ALL: sum(seconds.values()) / sum(seconds[name] / each[name] for name in each)}
+    def speed_ups(self, cores: int) -> dict[str, float]:
+        # The least that a call takes outside its launches is the cost of timing it.
+        timing = min(call.seconds for calls in self.calls.values() for call in calls)
+        seconds = {name: _alone_and_shared(calls, cores) - timing * len(calls) for name, calls in self.calls.items()}
+        seconds[ALL] = np.sum([*seconds.values()], axis=0)
+        return {name: float(alone / shared) if shared > 0 else 1.0 for name, (alone, shared) in seconds.items()}
+
+
+def _alone_and_shared(calls: Iterable[Call], cores: int) -> NDArray[np.float64]:
+    """Return the seconds on one core, and with each task dealt to the core that is free first.
+
+    A task's time is its median among calls that are cut alike, since one interrupt makes it seem to hold up the others.
+    """
+    alike, total = collections.defaultdict(list), np.zeros(2)
+    for call in calls:
+        alike[tuple(map(len, call.launches))].append(call)
+    for some in alike.values():
+        total += len(some) * np.median([call.seconds for call in some])
+        for launch in zip(*(call.launches for call in some), strict=True):
+            busy = [0.0] * cores
+            for task in np.median(launch, axis=0).tolist():
+                heapq.heapreplace(busy, busy[0] + task)
+            total += len(some) * np.array([sum(busy), max(busy)])
+    return total
 
 
 class _Stopwatch:
@@ -83,19 +103,18 @@ class _Stopwatch:
         return call
 
 
-def profile(
-    bundle: Bundle, settings: EngineSettings, workloads: Iterable[Workload], say: Callable[[str], None]
-) -> list[StepProfile]:
-    tokenizer = Tokenizer(bundle.tokenizer_json)
-    prompts = Prompts(tokenizer, bundle.manifest.decoder.vocab_size)
-    loaded = load(bundle, settings, tokenizer)
-    core = loaded.core
-    program = cast(CpuProgram, core.executor.program)
-    stopwatch = _Stopwatch(program)
+class _Engine:
+    def __init__(self, bundle: Bundle, settings: EngineSettings, tokenizer: Tokenizer) -> None:
+        self._prompts = Prompts(tokenizer, bundle.manifest.decoder.vocab_size)
+        self._loaded = load(bundle, settings, tokenizer)
+        self._program = cast(Any, self._loaded.core.executor.program)
+        self._stopwatch = _Stopwatch(self._program)
+        self.run(WARM_UP)
 
-    def run(workload: Workload, timing: Callable[[], Any] = lambda: contextlib.nullcontext({})) -> dict[str, _Phase]:
-        unanswered = set()
-        for prompt in prompts.make(workload):
+    def run(self, workload: Workload, timed: bool = False, **options: int) -> dict[str, _Phase]:
+        """If `timed`, each kernel is, by the program's `profile` with the options."""
+        loaded, core, stopwatch, unanswered = self._loaded, self._loaded.core, self._stopwatch, set()
+        for prompt in self._prompts.make(workload):
             request = Request(
                 prompt=tuple(prompt[: loaded.capacity.context - 1]),
                 sampling=Sampling(temperature=0),
@@ -109,7 +128,7 @@ def profile(
         phases: dict[str, _Phase] = collections.defaultdict(_Phase)
         while core.busy:
             phase = phases["prefill" if unanswered else "decode"]
-            with timing() as calls:
+            with self._program.profile(**options) if timed else contextlib.nullcontext({}) as calls:
                 stopwatch.seconds, started = 0.0, time.perf_counter()
                 results = core.step()
                 seconds = time.perf_counter() - started
@@ -124,13 +143,26 @@ def profile(
                 unanswered.discard(sequence)
         return phases
 
-    run(WARM_UP)
+
+def profile(
+    bundle: Bundle, settings: EngineSettings, workloads: Iterable[Workload], say: Callable[[str], None]
+) -> list[StepProfile]:
+    tokenizer = Tokenizer(bundle.tokenizer_json)
+
+    @cache
+    def engine(step_tokens: int | None) -> _Engine:
+        return _Engine(bundle, replace(settings, max_batch_tokens=step_tokens), tokenizer)
+
+    def imagine(workload: Workload, cores: int) -> dict[str, _Phase]:
+        ample = min(ample_step_tokens(cores), bundle.manifest.decoder.limits.step_tokens)
+        return engine(settings.max_batch_tokens or ample).run(workload, True, cores=cores)
+
     profiles = []
     for workload in workloads:
         say(f"Profiling {workload.name}")
-        plain, timed = run(workload), run(workload, program.profile)
+        plain, timed = (engine(settings.max_batch_tokens).run(workload, each) for each in (False, True))
         on_cpu = bundle.manifest.target.device == "cpu"
-        imagined = {cores: run(workload, partial(program.profile, cores=cores)) for cores in CORES if on_cpu}
+        imagined = {cores: imagine(workload, cores) for cores in CORES if on_cpu}
         for name, phase in plain.items():
             kernels = sorted(timed[name].kernel_seconds().items(), key=lambda each: -each[1])
             profiles.append(
@@ -141,7 +173,7 @@ def profile(
                     seconds=phase.seconds / phase.steps,
                     python_seconds=phase.python_seconds / phase.steps,
                     kernel_seconds={kernel: seconds / phase.steps for kernel, seconds in kernels},
-                    speed_ups={cores: phases[name].speed_ups() for cores, phases in imagined.items()},
+                    speed_ups={cores: phases[name].speed_ups(cores) for cores, phases in imagined.items()},
                 )
             )
     return profiles

@@ -183,6 +183,11 @@ def _fit(manifests: list[Manifest], settings: EngineSettings, memory: int, dedic
     )
 
 
+def ample_step_tokens(threads: int) -> int:
+    """On a CPU, a larger step costs memory for its activations, and pays only where it gives more threads a share."""
+    return max(128, 32 * threads)
+
+
 def _step_tokens(manifests: list[Manifest], settings: EngineSettings) -> int:
     most = min(manifest.decoder.limits.step_tokens for manifest in manifests)
     if (settings.max_batch_tokens or 0) > most:
@@ -190,6 +195,5 @@ def _step_tokens(manifests: list[Manifest], settings: EngineSettings) -> int:
             f"--max-batch-tokens is {settings.max_batch_tokens}, but the bundle was compiled for at most {most} tokens "
             "a step. Lower it or leave it out."
         )
-    # A larger step costs memory for its activations, and pays only where it gives more threads a share of attention.
-    ample = max(128, 32 * (settings.threads or default_threads())) if manifests[0].target.device == "cpu" else most
+    ample = ample_step_tokens(settings.threads or default_threads()) if manifests[0].target.device == "cpu" else most
     return settings.max_batch_tokens or min(ample, most)

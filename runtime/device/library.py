@@ -19,12 +19,19 @@ from precast.runtime.errors import BundleError
 from precast.runtime.host.tvm_runtime import load_runtime
 
 _CPU, _POOLED_ALLOCATOR = 1, 2
+_LOG_ROOM = 1 << 20
 
 
 class Call(NamedTuple):
     seconds: float
-    shared_seconds: float
-    """On the cores that a profile imagines."""
+    launches: tuple[NDArray[np.float64], ...] = ()
+    """Where a profile imagines cores, the seconds of each launch's tasks. `seconds` then leaves the launches out."""
+
+
+def _launches(log: NDArray[np.int64]) -> Iterator[NDArray[np.float64]]:
+    while len(log):
+        tasks, log = np.split(log[1:], log[:1])
+        yield tasks / 1e9
 
 
 def as_tensor(array: NDArray[Any]) -> Any:
@@ -92,12 +99,11 @@ class NativeLibrary:
 
     @contextmanager
     def profile(self, wait: Callable[[], None] = lambda: None, cores: int = 0) -> Iterator[dict[str, list[Call]]]:
-        """Time each call of each kernel, which adds a few microseconds to it.
-
-        With `cores`, work is cut as for so many, and the times are those that its tasks would take on one and on all.
-        """
+        """Time each call of each kernel. With `cores`, work is cut as for so many, and each task is timed too."""
         calls: dict[str, list[Call]] = defaultdict(list)
-        started, imagine, machine = 0.0, self._pool.symbols.precast_imagine_threads, (ctypes.c_int64 * 4)()
+        started, imagine = 0.0, self._pool.symbols.precast_imagine_threads
+        machine = np.zeros(4 + _LOG_ROOM * bool(cores), np.int64)
+        machine[:2], address = (cores, _LOG_ROOM), ctypes.c_void_p(machine.ctypes.data)
 
         def instrument(_function: Any, name: str, before: bool, *_rest: Any) -> int:
             nonlocal started
@@ -105,13 +111,14 @@ class NativeLibrary:
                 return 0
             wait()
             if before:
-                machine[:] = [cores, 0, 0, 0]
-                imagine(machine if cores else None)
+                machine[2:4] = 0
+                imagine(address if cores else None)
                 started = time.perf_counter()
             else:
-                serial = time.perf_counter() - started - machine[1] / 1e9
+                seconds, (used, real) = time.perf_counter() - started, machine[2:4].tolist()
                 imagine(None)
-                calls[name.removesuffix("_kernel")].append(Call(serial + machine[2] / 1e9, serial + machine[3] / 1e9))
+                launches = tuple(_launches(machine[4 : 4 + used]))
+                calls[name.removesuffix("_kernel")].append(Call(seconds - real / 1e9, launches))
             return 0
 
         self.machine["set_instrument"](instrument)

@@ -55,8 +55,9 @@ def test_two_compiles_to_one_place_both_succeed(source, output, tiny_bundle, tmp
             assert (process.returncode, result) == (0, f"{output}\n"), progress
             assert progress.startswith("Compiling tiny: q8 weights")
     assert list(output.parent.iterdir()) == [output]
-    assert score(output, PROMPT) == score(tiny_bundle("q8", "q16"), PROMPT)
-    assert len(list((tmp_path / "ir").iterdir())) > 2
+    assert score(output, PROMPT) == score(tiny_bundle("q8", "q12"), PROMPT)
+    *_, planned, lowered = (file.read_text().count(".alloc_tensor(") for file in sorted((tmp_path / "ir").iterdir()))
+    assert 0 < lowered < planned, "layers share their views of the planned memory"
 
 
 def test_rebuild_in_place_migrates_an_old_bundle_and_keeps_its_weights(tiny_bundle, output):

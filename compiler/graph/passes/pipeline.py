@@ -20,6 +20,7 @@ from precast.compiler.graph.passes.reorder import reorder_inputs
 from precast.compiler.graph.passes.rotate import rotate_inputs
 from precast.compiler.graph.passes.select_rows import select_rows_early
 from precast.compiler.graph.passes.split import split_summaries
+from precast.compiler.graph.passes.views import share_views
 from precast.compiler.graph.passes.workspace import pass_in_workspace
 from precast.compiler.kernels.backend import Backend
 from precast.runtime.bundle.manifest import Tensor
@@ -59,6 +60,7 @@ def passes(tensors: Sequence[Tensor], backend: Backend, adapted: bool = False, h
         *([pass_in_workspace()] if backend.on_gpu else []),
         _together(
             "lower_to_virtual_machine",
+            share_views(),
             transform.LowerAllocTensor(),
             transform.LowerRuntimeBuiltin(),
             transform.ComputePrimValue(),

@@ -134,6 +134,11 @@ class Builder(BaseBuilder[Pointer]):
         self.emit(tirx.Evaluate(tirx.call_extern("int32", "precast_expect_tasks", count.astype("int32"))))
         return self._loop(count, tirx.ForKind.PARALLEL)
 
+    def expect_reads(self, starts: Pointer, streams: Expr, length: int) -> None:
+        """Tell `read_ahead.h` what a task reads: `length` bytes from each of some stored pointers."""
+        arguments = starts.address, index(streams).astype("int32"), length
+        self.emit(tirx.Evaluate(tirx.call_extern("int32", "precast_expect_reads", *arguments)))
+
     def threads(self) -> Expr:
         """How many threads share a parallel loop. It may decide the size of tasks, but never the order of a sum."""
         return self.let(index(tirx.call_extern("int32", "precast_count_threads")))

@@ -84,6 +84,7 @@ class Tiles:
                 yield (starts + 8 * stream).pointer(), builder.pin(sums + stream * layer_bytes)
 
         with builder.when(count <= full):
+            builder.expect_reads(starts, own * layers, self.panel_bytes)
             self._by_turns(streams, inputs, count)
         with builder.when(count > full), streams() as (start, panel_sums):
             self._passes(start, inputs, count, panel_sums)

@@ -17,9 +17,9 @@ POOL_API Pool *precast_open_pool(int size);
 POOL_API void precast_use_pool(Pool *pool);
 POOL_API void precast_close_pool(Pool *pool);
 
-// Launches add the nanoseconds that they took, that they would on one thread, and that they would on `threads`.
+// While there is room, a launch adds its nanoseconds to `real`, and logs its count of tasks and then those of each.
 typedef struct {
-  int64_t threads, real, alone, together;
+  int64_t threads, room, used, real, log[];
 } Imagined;
 
 // For a profile: until this gets NULL, the calling thread's kernels cut their work as they would for such a machine.

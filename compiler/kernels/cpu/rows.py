@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from tvm import tirx
 
+from precast.compiler.formats import GROUP
 from precast.compiler.kernels.builder import Expr, PrimFunc, quotient, size
 from precast.compiler.kernels.cpu import activations, functions
 from precast.compiler.kernels.cpu.activations import Reader
@@ -30,6 +31,8 @@ from precast.compiler.kernels.cpu.primitives import (
     vector,
 )
 from precast.models.ops import Elementwise
+
+LEAST_PART = 1024
 
 
 def _reader(row: Pointer) -> Reader:
@@ -55,9 +58,15 @@ def _write_rows(builder: Builder, tokens: Expr, width: int, quantized: bool, row
 
 
 def quantize(width: int) -> PrimFunc:
-    builder, tokens = Builder(), size("tokens")
+    """A wide row is cut into equal parts, so that threads share even a single token."""
+    builder, tokens, stride = Builder(), size("tokens"), activations.row_bytes(width)
     inputs = builder.tensor("inputs", (tokens, width), "float32")
-    return _write_rows(builder, tokens, width, True, lambda token: _reader(inputs + 4 * width * token))
+    outputs = builder.tensor("outputs", (tokens, stride), "uint8")
+    parts = max((count for count in range(1, width // LEAST_PART + 1) if width % (count * GROUP) == 0), default=1)
+    with builder.parallel_rows(tokens * parts, 8 * parts) as part:
+        read = _reader(inputs + 4 * (width // parts) * part)
+        activations.write_quantized(builder, read, width // parts, outputs + stride // parts * part)
+    return builder.finish()
 
 
 def rms_norm(width: int, epsilon: float, quantized: bool) -> PrimFunc:

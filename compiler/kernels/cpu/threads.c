@@ -2,16 +2,18 @@
 //
 // TVM's own pool gives each thread a fixed share and waits for all of them, so one thread that loses its
 // core stalls every kernel. Here a thread starts on a run of its own, which keeps its reads of the weights
-// sequential, and then takes what others have not begun. Nobody waits for a thread that holds no task.
+// sequential, and then takes from the far end of others' runs. Nobody waits for a thread that holds no task.
 // Only the launching thread looks at every run, so a launch's work is linear in the number of threads.
 
 #include <stdatomic.h>
 
 #include "portable.h"
 #include "pool.h"
+#include "read_ahead.h"
 
 #define SPIN_NANOSECONDS 300000  // Long enough to bridge two steps; after that an idle thread sleeps.
 #define MOST_MISSES 4            // A worker stops looking for tasks after this many empty runs in a row.
+#define MOST_STOLEN 16           // Tasks at a time. Nobody else can help with them.
 
 typedef struct {
   void *barrier;
@@ -22,8 +24,10 @@ typedef int (*Task)(int number, Launch *launch, void *closure);
 
 typedef struct {
   _Alignas(128) _Atomic uint64_t run;  // The end in the upper half, the next task in the lower.
-  Pool *pool;
+  _Alignas(128) Pool *pool;
   Thread thread;
+  int starting;  // Whether it has yet to say what it reads in this launch.
+  History history;
 } Worker;
 
 struct Pool {
@@ -42,6 +46,7 @@ struct Pool {
 };
 
 static _Thread_local Pool *current_pool;
+static _Thread_local Worker *current_worker;
 static _Thread_local int expected_tasks;
 static _Thread_local Imagined *imagined;
 
@@ -62,13 +67,14 @@ static int holds_task(uint64_t run) { return (uint32_t)run < (uint32_t)(run >> 3
 
 // A launch cannot end while one of its tasks is held, so its fields are read only after a claim.
 // That makes it harmless for a thread to arrive late, even during the next launch.
-static int drain(Pool *pool, Worker *owner) {
+static int drain(Pool *pool, Worker *owner, int own) {
   int done = 0;
-  while (holds_task(atomic_load_explicit(&owner->run, memory_order_relaxed))) {
-    uint64_t run = atomic_fetch_add(&owner->run, 1);
-    if (!holds_task(run)) break;
-    pool->task((int)(uint32_t)run, &pool->launch, pool->closure);
-    done++;
+  for (uint64_t run; holds_task(run = atomic_load_explicit(&owner->run, memory_order_relaxed));) {
+    uint32_t next = (uint32_t)run, end = (uint32_t)(run >> 32), half = (end - next + 1) / 2;
+    uint32_t count = own ? 1 : half < MOST_STOLEN ? half : MOST_STOLEN, first = own ? next : end - count;
+    if (!atomic_compare_exchange_weak(&owner->run, &run, own ? run + 1 : (uint64_t)first << 32 | next)) continue;
+    for (uint32_t at = first; at < first + count; at++) pool->task((int)at, &pool->launch, pool->closure);
+    done += (int)count;
   }
   if (done) atomic_fetch_add(&pool->finished, done);
   return done;
@@ -76,7 +82,8 @@ static int drain(Pool *pool, Worker *owner) {
 
 static void work(Pool *pool, int own, int most_misses) {
   for (int tried = 0, misses = 0, at = own; tried < pool->size && misses < most_misses; tried++) {
-    misses = drain(pool, &pool->workers[at]) ? 0 : misses + 1;
+    pool->workers[own].starting = at == own;
+    misses = drain(pool, &pool->workers[at], at == own) ? 0 : misses + 1;
     at = (at + pool->stride) % pool->size;
   }
 }
@@ -112,9 +119,10 @@ static void announce(Pool *pool) {
 }
 
 static ThreadResult serve(void *argument) {
-  Worker *worker = argument;
+  Worker *worker = current_worker = argument;
   Pool *pool = worker->pool;
   for (uint64_t seen = 0;;) {
+    read_ahead(&worker->history, &pool->generation, seen);
     await_launch(pool, seen);
     seen = atomic_load(&pool->generation);
     if (atomic_load(&pool->closing)) return 0;
@@ -159,19 +167,12 @@ static int run_timed(int number, Launch *launch, void *closure) {
   return 0;
 }
 
-// Each task goes to the imagined thread that is free first.
 static int imagine(Task task, void *closure, int tasks) {
-  int64_t times[tasks + 1], busy[imagined->threads], start = nanoseconds(), longest = 0;
-  share(run_timed, &(Timed){task, closure, tasks, times}, tasks);
-  for (int at = 0; at < imagined->threads; at++) busy[at] = 0;
-  for (int at = 0; at < tasks; at++) {
-    int first = 0;
-    for (int other = 1; other < imagined->threads; other++) first = busy[other] < busy[first] ? other : first;
-    busy[first] += times[at];
-    longest = busy[first] > longest ? busy[first] : longest;
-    imagined->alone += times[at];
-  }
-  imagined->together += longest;
+  if (imagined->used + tasks >= imagined->room) return share(task, closure, tasks);
+  int64_t *record = imagined->log + imagined->used, start = nanoseconds();
+  record[0] = tasks;
+  share(run_timed, &(Timed){task, closure, tasks, record + 1}, tasks);
+  imagined->used += tasks + 1;
   imagined->real += nanoseconds() - start;
   return 0;
 }
@@ -185,6 +186,14 @@ void precast_imagine_threads(Imagined *machine) { imagined = machine; }
 
 // Kernels call this before each parallel loop, whose length TVM does not pass on.
 int precast_expect_tasks(int tasks) { return expected_tasks = tasks; }
+
+// A task that memory limits says where its streams start, and how many bytes it reads of each.
+int precast_expect_reads(const char *const *starts, int streams, int bytes) {
+  Worker *worker = current_worker;
+  if (!worker || !worker->starting) return 0;
+  remember(&worker->history, starts, streams, (int64_t)bytes * (worker->pool->launch.tasks / worker->pool->size + 1));
+  return worker->starting = 0;
+}
 
 // For kernels that cut little work more finely.
 int precast_count_threads(void) { return imagined ? (int)imagined->threads : current_pool ? current_pool->size : 1; }

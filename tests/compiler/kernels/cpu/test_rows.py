@@ -39,6 +39,13 @@ def test_quantizing_rounds_each_group_to_half_a_step():
     assert (np.abs(result - x) <= steps * 0.5001 + 1e-37).all()
 
 
+def test_a_wide_row_quantizes_in_parts_as_its_groups_do_alone():
+    x = np.random.default_rng(0).standard_normal((3, 5 * 1056), np.float32)
+    wide = Kernel(lambda _: rows.quantize(x.shape[1]))(x, outputs=quantized(*x.shape))
+    groups = Kernel(lambda _: rows.quantize(32))(x.reshape(-1, 32), outputs=quantized(x.size // 32, 32))
+    assert wide.tobytes() == groups.tobytes()
+
+
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_a_value_that_is_not_finite_survives_quantizing(poison):
     x, result = RANDOM[0, :1, :40].copy(), np.zeros((1, activations.row_bytes(40)), np.uint8)

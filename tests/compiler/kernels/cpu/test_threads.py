@@ -26,9 +26,9 @@ def test_every_task_runs_once_however_threads_sleep_and_overlap():
         return lambda: run(kernel)
 
     def run(kernel):
-        counters, expected = np.zeros(64, np.int32), np.zeros(64, np.int32)
+        counters, expected = np.zeros(200, np.int32), np.zeros(200, np.int32)
         for turn in range(20_000):
-            count = 1 + turn * 7 % 64
+            count = 1 + turn * 7 % 200
             kernel(counters[:count])
             expected[:count] += 1
             if turn % 500 == 0:
