@@ -58,7 +58,7 @@ _COMPILE_OPTIONS = (
     click.option(
         "--kv-dtype",
         type=click.Choice(get_args(KVType)),
-        help="Format of the KV cache.  [default: q16 or f16]",
+        help="Format of the KV cache.  [default: q12 or f16]",
     ),
     click.option("--revision", metavar="REVISION", help="Branch, tag or commit of a Hugging Face model."),
     click.option(
@@ -161,9 +161,9 @@ def resolve_model(
         held = bundle.manifest.main.kv_dtype
         if kv_dtype is not None and held is None:
             raise CompileError(f"{model} has no KV cache. Leave out --kv-dtype.")
-        if (kv_dtype, held) == ("f16", "q16"):
+        if (kv_dtype, held) == ("f16", "q12"):
             # A command that names f16 as the default must go on working.
-            click.echo(f"Warning: {model} has a q16 cache. For f16, rebuild it with precast compile.", err=True)
+            click.echo(f"Warning: {model} has a q12 cache. For f16, rebuild it with precast compile.", err=True)
         elif kv_dtype not in (None, held):
             raise CompileError(
                 f"{model} is a bundle with a {held} cache. Leave out --kv-dtype, or rebuild it: "

@@ -70,8 +70,8 @@ def compile(
 ) -> Path:
     """Compile a Hugging Face id, a folder, a GGUF or ONNX file or a bundle, and return the path of the new bundle.
 
-    `quant` defaults to `q8` (`none` for an encoder), `kv_dtype` to 16 bits and `target` to `native`, or each to what a
-    bundle already has. A decoder's `q4` weights are calibrated on built-in text, unless `calibration` is a text file
+    `quant` defaults to `q8` (`none` for an encoder), `kv_dtype` to `q12` or `f16` and `target` to `native`, or each to
+    what a bundle has. A decoder's `q4` weights are calibrated on built-in text, unless `calibration` is a text file
     or "none". An `output` that ends in `.precast` is packed. A failure raises `PrecastError` and leaves `output` as
     it was.
 

@@ -60,19 +60,19 @@ class Source(ABC):
             raise CompileError(f"Cannot compile {self.name}. {error}") from None
 
     def choose_cache(self, kv_dtype: KVType | None, device: str) -> None:
-        if kv_dtype == "q16" and device != "cpu":
-            raise CompileError("Only a CPU has kernels for a q16 cache. Leave out --kv-dtype, or choose f16.")
+        if kv_dtype == "q12" and device != "cpu":
+            raise CompileError("Only a CPU has kernels for a q12 cache. Leave out --kv-dtype, or choose f16.")
         if not kv_dtype and isinstance(self.network, DecoderNetwork):
             kv_dtype = self._usual_cache(self.network, device)
         if kv_dtype:
             self.network = self.network.with_cache(kv_dtype)
 
     def _usual_cache(self, network: DecoderNetwork, device: str) -> KVType:
-        """q16 is faster, and its error is lost in that of quantized weights. Latent attention gains nothing by it."""
+        """q12 is faster, and its error is lost in that of quantized weights. Latent attention gains nothing by it."""
         if device != "cpu" or self.quantization == "none":
             return DEFAULT_KV_DTYPE
         return (
-            DEFAULT_KV_DTYPE if any(getattr(each.contents, "latent", 0) for each in network.define().groups) else "q16"
+            DEFAULT_KV_DTYPE if any(getattr(each.contents, "latent", 0) for each in network.define().groups) else "q12"
         )
 
     @abstractmethod
@@ -331,7 +331,7 @@ class BundleSource(Source):
             self.network = replace(self.network, config=self.config)
 
     def _usual_cache(self, network: DecoderNetwork, device: str) -> KVType:
-        return DEFAULT_KV_DTYPE if network.kv_dtype == "q16" and device != "cpu" else network.kv_dtype
+        return DEFAULT_KV_DTYPE if network.kv_dtype == "q12" and device != "cpu" else network.kv_dtype
 
     def plan(self) -> tuple[Tensor, ...]:
         return self._tensors

@@ -17,7 +17,7 @@ _ELEMENTS = {
     "f16": ("float16", 2),
     "bf16": ("bfloat16", 2),
     "q8": ("int8", 1),
-    "q16": ("int16", 2),
+    "q12": ("int16", 2),
 }
 
 
@@ -31,20 +31,22 @@ class PageLayout(PageShape):
         values[16 positions][dimension]
         for q8, key scales and value scales, each float32[group of 32 dimensions][16 positions]
 
-    q16 has one scale for a head's key and one for its value. It keeps the two terms of a sum that follow each other
-    side by side: keys[pair of dimensions][16 positions][2], and values[8 pairs of positions][dimension][2].
+    q12 has keys of 16 bits and values of 8, with one scale for a head's key and one for its value. The two terms of a
+    sum that follow each other lie side by side: keys[pair of dimensions][16 positions][2], and
+    values[8 pairs of positions][dimension][2].
 
     Dimensions are padded with zeros to a multiple of 16. A latent slab has no values or value scales, since the last
     dimensions of its keys serve as values.
     """
 
-    @property
-    def element(self) -> str:
-        return _ELEMENTS[self.dtype][0]
+    def element(self, side: int = KEYS) -> str:
+        return self._element(side)[0]
 
-    @property
-    def element_bytes(self) -> int:
-        return _ELEMENTS[self.dtype][1]
+    def element_bytes(self, side: int = KEYS) -> int:
+        return self._element(side)[1]
+
+    def _element(self, side: int) -> tuple[str, int]:
+        return _ELEMENTS["q8" if self.paired and side == VALUES else self.dtype]
 
     @property
     def padded_size(self) -> int:
@@ -59,10 +61,12 @@ class PageLayout(PageShape):
         """Keys and values, or keys alone."""
         return 1 if self.latent else 2
 
-    @property
-    def half_bytes(self) -> int:
-        """The size of a slab's keys, and of its values."""
-        return PAGE_TOKENS * self.padded_size * self.element_bytes
+    def side_bytes(self, side: int) -> int:
+        return PAGE_TOKENS * self.padded_size * self.element_bytes(side)
+
+    def start_of(self, side: int) -> int:
+        """Where in a slab its keys or its values start. The scales follow the last side."""
+        return sum(map(self.side_bytes, range(side)))
 
     @property
     def scale_groups(self) -> int:
@@ -70,11 +74,11 @@ class PageLayout(PageShape):
 
     @property
     def paired(self) -> bool:
-        return self.dtype == "q16"
+        return self.dtype == "q12"
 
     @property
     def slab_bytes(self) -> int:
-        return self.sides * (self.half_bytes + 4 * PAGE_TOKENS * self.scale_groups)
+        return self.start_of(self.sides) + self.sides * 4 * PAGE_TOKENS * self.scale_groups
 
     @property
     def page_bytes(self) -> int:
@@ -93,12 +97,12 @@ class BaseSlab(Generic[Address]):
         layout = self.layout
         outer, inner, width = (dimension, slot, PAGE_TOKENS) if side == KEYS else (slot, dimension, layout.padded_size)
         at = 2 * ((outer >> 1) * width + inner) + (outer & 1) if layout.paired else outer * width + inner
-        return cast(Address, self.start + (side * layout.half_bytes + at * layout.element_bytes))
+        return cast(Address, self.start + (layout.start_of(side) + at * layout.element_bytes(side)))
 
     def scale(self, side: int, slot: Expr, dimension: Expr) -> Address:
         layout, group = self.layout, side * self.layout.scale_groups
         group += 0 if layout.paired else quotient(dimension, GROUP)
-        return cast(Address, self.start + (layout.sides * layout.half_bytes + 4 * (group * PAGE_TOKENS + slot)))
+        return cast(Address, self.start + (layout.start_of(layout.sides) + 4 * (group * PAGE_TOKENS + slot)))
 
 
 def place_among_picks(position: Expr, budget: Budget) -> Expr:

@@ -17,7 +17,7 @@ ABI_VERSION = 2
 """Covers the functions that a library exports and the layout of a cache page."""
 
 Quantization = Literal["none", "q8", "q4"]
-KVType = Literal["f16", "bf16", "f32", "q8", "q16"]
+KVType = Literal["f16", "bf16", "f32", "q8", "q12"]
 Pooling = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 """By the names of sentence-transformers."""
 

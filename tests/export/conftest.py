@@ -12,7 +12,7 @@ def bundle(tiny_bundle):
 @pytest.fixture(scope="session")
 def usual_bundle(tiny_bundle):
     """With the cache that quantized weights get by default."""
-    return tiny_bundle("q8", "q16")
+    return tiny_bundle("q8", "q12")
 
 
 @pytest.fixture(scope="session")

@@ -294,7 +294,7 @@ def test_scheduling_changes_no_bit_of_a_fake_hybrid(windows, groups, examples):
 
 @pytest.mark.parametrize(
     ("quant", "kv_dtype"),
-    [("q8", "q16"), ("q4", "q8"), ("none", "f32"), pytest.param("q8", "bf16", marks=pytest.mark.matrix)],
+    [("q8", "q12"), ("q4", "q8"), ("none", "f32"), pytest.param("q8", "bf16", marks=pytest.mark.matrix)],
 )
 def test_scheduling_changes_no_bit_of_a_compiled_model(tiny_bundle, quant, kv_dtype):
     # The same weights in another format draft right often, but not always.

@@ -299,7 +299,7 @@ def test_a_model_of_the_hub_is_compiled_once_by_a_child(tiny_bundle, tiny_checkp
         "import sys; from precast.runtime import Model;"
         "print(Model(sys.argv[1]).generate('one', max_tokens=9, seed=1).tokens, 'precast.compiler' in sys.modules)"
     )
-    with serve_hub(tiny_checkpoint(), tmp_path / "downloads") as hub, Model(tiny_bundle("q8", "q16")) as model:
+    with serve_hub(tiny_checkpoint(), tmp_path / "downloads") as hub, Model(tiny_bundle("q8", "q12")) as model:
         for _ in range(2):
             hub.requests.clear()
             printed = output_of(sys.executable, "-P", "-c", script, MODEL, env=hub.env | {"PRECAST_CACHE": tmp_path})

@@ -103,12 +103,12 @@ def rotated(heads, angles):
     return np.concatenate([turned.real, turned.imag], axis=-1)
 
 
-def as_stored(heads, dtype):
-    if dtype == "q16":
+def as_stored(heads, dtype, values=False):
+    if dtype == "q12" and not values:
         return heads.astype(float)
-    if dtype != "q8":
+    if dtype not in ("q8", "q12"):
         return heads.astype({"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32}[dtype]).astype(float)
-    groups = np.split(heads, range(32, heads.shape[-1], 32), axis=-1)
+    groups = np.split(heads, range(32, heads.shape[-1], 32) if dtype == "q8" else [], axis=-1)
     largest = [np.abs(group).max(-1, keepdims=True) for group in groups]
     codes = [np.rint(group.astype(float) * (np.float32(127) / top)) for group, top in zip(groups, largest, strict=True)]
     return np.concatenate([code * top / 127 for code, top in zip(codes, largest, strict=True)], axis=-1)

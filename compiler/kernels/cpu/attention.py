@@ -10,12 +10,12 @@ from functools import partial
 from tvm import tirx
 
 from precast.compiler.kernels.builder import Expr, PrimFunc, larger, pieces, quotient, remainder, size, smaller
-from precast.compiler.kernels.cpu.attention_q16 import task_type
+from precast.compiler.kernels.cpu.attention_q12 import task_type
 from precast.compiler.kernels.cpu.attention_task import SPLIT, Task
 from precast.compiler.kernels.cpu.builder import Builder, Pointer, index
 from precast.compiler.kernels.cpu.indexer import Picked
 from precast.compiler.kernels.cpu.instructions import InstructionSet
-from precast.compiler.kernels.cpu.pages import Pool
+from precast.compiler.kernels.cpu.pages import Pool, Slab
 from precast.compiler.kernels.cpu.runs import Runs
 from precast.compiler.kernels.cpu.softmax import Running
 from precast.compiler.kernels.layouts import PageLayout, SequenceTensors, place_among_picks
@@ -24,7 +24,7 @@ from precast.models.ops import Budget
 TASK_ROWS = 96
 ENOUGH_JOBS = 4
 """For each thread."""
-SCRATCH_BYTES = 512 << 10
+SCRATCH_BYTES = 1 << 20
 """On the stack, for splits that wait to be merged. Any more run in a later wave."""
 
 
@@ -99,8 +99,16 @@ def attention(
 
     def attend(number: Expr, slot: Expr, wave: Expr) -> None:
         job = find(number)
+        slab, last = builder.let(sequences.layer * layout.heads + job.head), job.sequence + 1 >= sequences.count
+
+        def following(page: Expr) -> Slab:
+            """In decoding, the next job is the next sequence, or else the first one's next head."""
+            table = sequences.table + 4 * tirx.Select(last, index(0), job.sequence + 1) * sequences.table_width
+            return pool.slab(table.integer(smaller(page, sequences.table_width - 1)), slab + index(last))
+
         settings = {
-            "slab": builder.let(sequences.layer * layout.heads + job.head),
+            "slab": slab,
+            "following": following,
             "pages": builder.pin(sequences.table + 4 * job.sequence * sequences.table_width),
             "ends": ends and builder.pin(ends + 4 * job.token),
         }

@@ -71,6 +71,8 @@ class Source:
     """Whether the rows of a tile all see the same positions."""
     fetch: Callable[[int], None] | None = None
     """Asks for so many more lines of what the next phase will read."""
+    ahead: Callable[[Expr], Slab] | None = None
+    """Where memory is the limit: given a page, the one to fetch line for line as that is read."""
     prepare: Callable[[Sequence[Expr]], None] | None = None
     """Runs before `positions` is asked for some dimensions."""
 
@@ -92,19 +94,21 @@ class Task:
         first_row: Expr = 0,
         picked: Picked | None = None,
         ends: Pointer | None = None,
+        following: Callable[[Expr], Slab] | None = None,
     ) -> None:
         """`first_row` counts among the `group` rows of the token at `first_position`.
 
         `ends` is where the positions end that each of the task's tokens sees, if that may be past its own.
+        `following` guesses the pages of the thread's next task, by number, so that they can be fetched in time.
         """
         self.builder = builder = pages.builder
         self.pool, self.layout, self.slab, self.pages, self.group = pool, pool.layout, slab, pages, group
         self.instructions, self.budget, self.window, self.cap = instructions, instructions.attention_sums, window, cap
         self.first_position, self.first_row, self.rows, self.picked = first_position, first_row, rows, picked
-        self.ends = ends
+        self.ends, self.following = ends, following
         self.length = builder.let(self.end_of(quotient(first_row + rows - 1, group)))
         self.row_bytes, self.value_size = 4 * self.layout.padded_size, self.layout.latent or self.layout.head_size
-        self.wide_tile = min(self.budget, 6)
+        self.wide_tile, self.vectors_a_line = min(self.budget, 6), LINE // (LANES * self.layout.element_bytes())
         self.narrow_tile = max(rows for rows in range(1, self.wide_tile + 1) if group % rows == 0)
         self.padded_rows = builder.let(self.pad_rows())
         capacity = max_rows + self.wide_tile
@@ -186,13 +190,16 @@ class Task:
             self.in_phases(self.blend)
 
     def find_pages(self) -> None:
-        """List the slabs of this block and the next. Past the end of the sequence, its last repeats."""
-        with self.builder.loop(2 * BLOCK_PAGES) as number:
-            at = smaller(quotient(self.block, PAGE_TOKENS) + number, quotient(self.length - 1, PAGE_TOKENS))
-            start = self.pool.slab(self.pages.integer(at), self.slab).start
-            (self.slabs + 8 * number).store_pointer(start)
-            for scales in range(self.layout.sides * self.layout.half_bytes, self.layout.slab_bytes, LINE):
-                (start + scales).prefetch()
+        """List the slabs of this block and the next. Past the end of the sequence, this block's last repeats."""
+        builder, last = self.builder, self.builder.let(quotient(self.length - 1, PAGE_TOKENS))
+        with builder.loop(2 * BLOCK_PAGES) as number:
+            at, place = builder.let(quotient(self.block, PAGE_TOKENS) + number), self.slabs + 8 * number
+            place.store_pointer(self.pool.slab(self.pages.integer(smaller(at, last)), self.slab).start)
+            if self.following:
+                with builder.when(tirx.all(at > last, number >= BLOCK_PAGES, self.rows < MANY_ROWS)):
+                    place.store_pointer(self.following(at - last - 1).start)
+            for scales in range(self.layout.start_of(self.layout.sides), self.layout.slab_bytes, LINE):
+                (place.pointer() + scales).prefetch()
 
     def keep_query(self, row: Expr, parts: Sequence[Expr]) -> None:
         for number, part in enumerate(parts):
@@ -204,7 +211,7 @@ class Task:
             phase(self.converted(side))
             return
         with self.builder.when(self.rows < MANY_ROWS):
-            phase(self.cached(side))
+            phase(self.cached())
         with self.builder.when(self.rows >= MANY_ROWS):
             phase(self.converted(side))
 
@@ -224,7 +231,7 @@ class Task:
 
     def fetcher(self, side: int, first_page: int) -> Callable[[int], None]:
         """Fetch one side of a block's pages, a line of each in turn, since several streams come faster than one."""
-        builder, size = self.builder, self.layout.half_bytes
+        builder, first, size = self.builder, self.layout.start_of(side), self.layout.side_bytes(side)
         offset, owed = builder.register(index(0)), builder.register(index(0))
 
         def fetch(lines: int) -> None:
@@ -232,40 +239,39 @@ class Task:
             with builder.when(tirx.all(owed.value >= BLOCK_PAGES, offset.value < size)):
                 depth, start = -(-lines // BLOCK_PAGES), offset.value
                 for page, line in product(range(BLOCK_PAGES), range(depth)):
-                    (self.page(first_page + page).start + (side * size + start + line * LINE)).prefetch()
+                    (self.page(first_page + page).start + (first + start + line * LINE)).prefetch()
                 offset.value, owed.value = start + depth * LINE, owed.value - depth * BLOCK_PAGES
 
         return fetch
 
-    def cached(self, side: int) -> Source:
-        """The block's values are fetched while its keys are scored, and the next block's keys after that."""
+    def cached(self) -> Source:
         builder = self.builder
-        fetch = self.fetcher(VALUES, 0) if side == KEYS else self.fetcher(KEYS, BLOCK_PAGES)
+
+        def ahead(page: Expr) -> Slab:
+            return self.page(page + BLOCK_PAGES)
 
         @contextmanager
         def positions(start: Expr, end: Expr, dimensions: Sequence[Expr]) -> Iterator[tuple[Expr, list[Expr]]]:
             first_page = builder.let(quotient(start, PAGE_TOKENS)) if self.window else 0
             with builder.loop(pieces(end, PAGE_TOKENS) - first_page) as turn:
                 page = builder.let(first_page + turn)
-                slab = self.page(page)
+                slab, wanted = self.page(page), ahead(page)
                 first_slot = builder.let(larger(start - page * PAGE_TOKENS, 0)) if self.window else 0
                 with builder.loop(smaller(end - page * PAGE_TOKENS, PAGE_TOKENS) - first_slot) as step:
                     slot = builder.let(first_slot + step)
-                    fetch(self.lines(len(dimensions)))
+                    for dimension in dimensions[:: self.vectors_a_line]:
+                        wanted.element(VALUES, slot, dimension).prefetch()
                     yield page * PAGE_TOKENS + slot, [slab.values(slot, dimension) for dimension in dimensions]
 
-        return Source(self.page, positions, self.narrow_tile, True, fetch)
-
-    def lines(self, vectors: int) -> int:
-        return -(-vectors * LANES * self.layout.element_bytes // LINE)
+        return Source(self.page, positions, self.narrow_tile, True, ahead=ahead)
 
     def converted(self, side: int) -> Source:
         """Copy the block's keys or its values to the stack, as float32."""
         builder, floats = self.builder, replace(self.layout, dtype="f32")
-        scratch = builder.stack(BLOCK_PAGES * floats.half_bytes)
+        scratch = builder.stack(BLOCK_PAGES * floats.side_bytes(side))
 
         def keys(page: Expr) -> Slab:
-            return Slab(floats, builder.pin(scratch + page * floats.half_bytes))
+            return Slab(floats, builder.pin(scratch + page * floats.side_bytes(KEYS)))
 
         def value(position: Expr, dimension: Expr) -> Pointer:
             return scratch.at(4 * (dimension * BLOCK + position * LANES))
@@ -308,18 +314,21 @@ class Task:
         ):
             first_row, first_page = builder.let(tile * source.tile_rows), builder.let(span * tile_pages)
             with builder.when(first_page * PAGE_TOKENS < self.visible(first_row + rows[-1])):
-                totals = self.score_tile(source, first_row, [source.keys(first_page + at) for at in range(tile_pages)])
+                totals = self.score_tile(source, first_row, [first_page + at for at in range(tile_pages)])
                 for row in rows:
                     for page, total in enumerate(totals[row]):
                         self.keep_score(first_row + row, first_page + page, total)
 
-    def score_tile(self, source: Source, first_row: Expr, slabs: Sequence[Slab]) -> list[list[Expr]]:
+    def score_tile(self, source: Source, first_row: Expr, pages: Sequence[Expr]) -> list[list[Expr]]:
         builder, rows = self.builder, range(source.tile_rows)
+        slabs, wanted = [source.keys(page) for page in pages], [source.ahead(page) for page in pages if source.ahead]
         queries = builder.pin(self.queries + first_row * self.row_bytes)
         totals = [[builder.register(constant(0)) for _ in slabs] for _ in rows]
         for start, count in builder.chunks(self.layout.head_size, 2):
             if source.fetch:
-                source.fetch(self.lines(count * len(slabs)))
+                source.fetch(-(-count * len(slabs) // self.vectors_a_line))
+            for slab, offset in product(wanted, range(0, count, self.vectors_a_line)):
+                slab.element(KEYS, 0, start + offset).prefetch()
             for dimension in (start + offset for offset in range(count)):
                 keys = [slab.keys(dimension) for slab in slabs]
                 for row in rows:

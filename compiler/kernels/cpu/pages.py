@@ -33,8 +33,8 @@ from precast.compiler.kernels.cpu.rope import rotate_head, write_rotation
 from precast.compiler.kernels.layouts import KEYS, PAGE_TOKENS, VALUES, BaseSlab, PageLayout
 
 _LENGTH = 4080.0
-"""Of a q16 key, and of a query. Rounding leaves it below 2**12."""
-_LARGEST_VALUE = 511.0
+"""Of a q12 key, and of a query. Rounding leaves it below 2**12."""
+_LARGEST_VALUE = 127.0
 
 
 def whole_numbers(values: Expr, inverse_scale: Expr) -> Expr:
@@ -71,11 +71,12 @@ class Slab(BaseSlab[Pointer]):
 
     def stored(self, side: int, slot: Expr, dimension: Expr, lanes: int) -> Expr:
         if not self.layout.paired:
-            return load_floats(self.element(side, slot, dimension), self.layout.element, lanes)
-        half = index(dimension if side == KEYS else slot) & 1
-        pairs = (self.element(side, slot, dimension) + -2 * half).load(vector("int32", lanes))
-        raised = pairs << like((16 - 16 * half).astype("int32"), pairs)
-        return self.start.builder.let(convert(raised >> like(16, pairs), "float32"))
+            return load_floats(self.element(side, slot, dimension), self.layout.element(side), lanes)
+        half, width = index(dimension if side == KEYS else slot) & 1, self.layout.element_bytes(side)
+        stored = (self.element(side, slot, dimension) + -width * half).load(vector(f"int{16 * width}", lanes))
+        pairs = self.start.builder.let(convert(stored, "int32"))
+        raised = pairs << like((32 - 8 * width * (half + 1)).astype("int32"), pairs)
+        return self.start.builder.let(convert(raised >> like(32 - 8 * width, pairs), "float32"))
 
     def read(self, side: int, slot: Expr, dimension: Expr, lanes: int) -> Expr:
         values = self.stored(side, slot, dimension, lanes)
@@ -93,9 +94,9 @@ class Slab(BaseSlab[Pointer]):
             if layout.scale_groups:
                 codes, scale = quantize(builder, parts)
                 self.scale(side, slot, start).store(scale)
-                parts = [builder.let(convert(part, layout.element)) for part in codes]
+                parts = [builder.let(convert(part, layout.element(side))) for part in codes]
             else:
-                parts = [builder.let(narrow(part, layout.element)) for part in parts]
+                parts = [builder.let(narrow(part, layout.element(side))) for part in parts]
             for number, part in enumerate(parts):
                 if side == VALUES and not layout.paired:
                     self.element(side, slot, start + number * LANES).store(part)
@@ -134,7 +135,8 @@ def append(layout: PageLayout) -> PrimFunc:
     sides = [builder.tensor(name, (tokens, layout.heads * layout.head_size), "float32") for name in names]
     slots = builder.tensor("slots", (tokens,), "int32")
     layer = builder.scalar("layer")
-    with builder.parallel_rows(tokens, PAGE_TOKENS) as token, builder.loop(layout.heads) as head:
+    with builder.parallel_rows(layout.heads * tokens, 8 * PAGE_TOKENS) as row:
+        head, token = builder.let(quotient(row, tokens)), builder.let(remainder(row, tokens))
         slab, slot = pool.locate(slots.integer(token), layer * layout.heads + head)
         for side, source in enumerate(sides):
             slab.write(side, slot, source + 4 * layout.head_size * (token * layout.heads + head))
@@ -146,11 +148,11 @@ def copy_pages(layout: PageLayout) -> PrimFunc:
     builder, count = Builder(), size("slots")
     pool = Pool(builder, layout)
     sources, destinations = (builder.tensor(name, (count,), "int32") for name in ("sources", "destinations"))
-    element = f"uint{8 * layout.element_bytes}"
     with builder.parallel(layout.layers * layout.heads) as number, builder.loop(count) as at:
         source, old = pool.locate(sources.integer(at), number)
         destination, new = pool.locate(destinations.integer(at), number)
         for side in range(layout.sides):
+            element = f"uint{8 * layout.element_bytes(side)}"
             with builder.loop(layout.padded_size) as dimension:
                 destination.element(side, new, dimension).store(source.element(side, old, dimension).load(element))
             for start in range(0, GROUP * layout.scale_groups, GROUP):

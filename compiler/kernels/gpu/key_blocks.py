@@ -98,7 +98,7 @@ class CacheReader:
 
     def fill(self, stage: SharedPointer, side: int, number: Expr) -> None:
         """Start to bring one side of a block."""
-        as_it_lies = self.block.layout.element_bytes == 2 and self.picks is None
+        as_it_lies = self.block.layout.element_bytes() == 2 and self.picks is None
         with self.thread.builder.loop(self.block.pages, unrolled=as_it_lies) as page:
             start = self.thread.builder.let(PAGE_TOKENS * (number * self.block.pages + page))
             (self._copy if as_it_lies else self._convert)(stage, side, PAGE_TOKENS * page, start)

@@ -35,13 +35,15 @@ from precast.compiler.kernels.layouts import KEYS, PAGE_TOKENS, BaseSlab, PageLa
 
 class Slab(BaseSlab[Pointer]):
     def read(self, side: int, slot: Expr, dimension: Expr) -> Expr:
-        value = floats_of(self.element(side, slot, dimension).bits(self.layout.element_bytes), self.layout.element)[0]
+        value = floats_of(self.element(side, slot, dimension).bits(self.layout.element_bytes()), self.layout.element())[
+            0
+        ]
         return value * self.scale(side, slot, dimension).real() if self.layout.scale_groups else value
 
     def read_four(self, side: int, slot: Expr, dimension: Expr) -> list[Expr]:
         """Read one dimension of four keys, or four dimensions of one value, from a multiple of four."""
-        words = self.element(side, slot, dimension).words(self.layout.element_bytes)
-        values = [value for bits in words for value in floats_of(bits, self.layout.element)]
+        words = self.element(side, slot, dimension).words(self.layout.element_bytes())
+        values = [value for bits in words for value in floats_of(bits, self.layout.element())]
         if self.layout.scale_groups:
             first = self.scale(side, slot, dimension)
             scales = first.words(4) if side == KEYS else [first.bits()] * 4
@@ -79,9 +81,9 @@ class Slab(BaseSlab[Pointer]):
                 with builder.when(equal(thread.lane, 0)):
                     self.scale(side, slot, dimension).store(divide(largest, 127))
             else:
-                bits = _narrow(value, self.layout.element)
+                bits = _narrow(value, self.layout.element())
             with builder.when(group * WARP + thread.lane < head_size):
-                self.element(side, slot, dimension).store(bits, self.layout.element_bytes)
+                self.element(side, slot, dimension).store(bits, self.layout.element_bytes())
 
 
 def _narrow(value: Expr, dtype: str) -> Expr:
@@ -121,7 +123,7 @@ def append(layout: PageLayout) -> PrimFunc:
 
 def copy_pages(layout: PageLayout) -> PrimFunc:
     """Copy slot by slot, because a run of tokens may land at another offset within its pages."""
-    builder, count, element = Builder(), size("count"), layout.element_bytes
+    builder, count, element = Builder(), size("count"), layout.element_bytes()
     pool = Pool(builder, layout)
     sources, destinations = (builder.tensor(name, (count,), "int32") for name in ("sources", "destinations"))
     with builder.launch(count, layout.layers * layout.heads, warps=1) as thread:

@@ -6,12 +6,12 @@ import pytest
 from precast.compiler.kernels.cpu import attention as sharing
 from precast.compiler.kernels.cpu import attention_task, pages, rope
 from precast.compiler.kernels.cpu.attention import attention
-from precast.compiler.kernels.layouts import PageLayout
+from precast.compiler.kernels.layouts import KEYS, PageLayout
 from precast.compiler.weights.quantization.encode import encode_vector
 from support.kernels import Kernel, as_stored, floats, rotated
 
 LENGTH, PAGES, LAYER = 275, 40, 1
-KV_TYPES = ["f16", "bf16", "f32", "q8", "q16"]
+KV_TYPES = ["f16", "bf16", "f32", "q8", "q12"]
 
 
 def random(seed, *shape):
@@ -29,11 +29,11 @@ def causal_attention(queries, keys, values, window=LENGTH, cap=None, sinks=None)
 
 
 def assert_close(found, expected, dtype):
-    """For q16, `expected` is from keys and values that were not rounded. Ten bits of value and a weight's share of
-    fifteen each err by up to 0.15% of what a row's outputs typically are.
+    """For q12, `expected` is from queries and keys that were not rounded. They and a weight's share of fifteen bits
+    each err by up to 0.15% of what a row's outputs typically are.
     """
     errors = found - expected.reshape(found.shape)
-    if dtype == "q16":
+    if dtype == "q12":
         assert (errors.std(axis=1) < 0.004 * found.std(axis=1)).all()
     else:
         assert np.abs(errors).max() < 2e-5
@@ -57,20 +57,20 @@ class Cache:
     def stored_keys(self, pool):
         layout = self.layout
         slabs = pool[:, : 2 * layout.heads * layout.slab_bytes].reshape(PAGES, 2, layout.heads, -1)[self.table, LAYER]
-        keys = slabs[..., : layout.half_bytes].view(layout.element).reshape(18, layout.heads, -1, 16)
+        keys = slabs[..., : layout.side_bytes(KEYS)].view(layout.element(KEYS)).reshape(18, layout.heads, -1, 16)
         if layout.paired:
             keys = keys.reshape(18, layout.heads, -1, 16, 2).swapaxes(3, 4).reshape(keys.shape)
         with np.errstate(invalid="ignore"):
             keys = keys[:, :, : layout.head_size].astype(float)
         if layout.scale_groups:
-            scales = slabs[..., 2 * layout.half_bytes :].view(np.float32).reshape(18, layout.heads, -1, 16)
+            scales = slabs[..., layout.start_of(2) :].view(np.float32).reshape(18, layout.heads, -1, 16)
             keys *= scales.repeat(layout.head_size if layout.paired else 32, axis=2)[:, :, : layout.head_size]
         return keys.transpose(0, 3, 1, 2).reshape(-1, layout.heads, layout.head_size)[:LENGTH]
 
 
 @pytest.mark.parametrize(
     ("dtype", "heads", "kv_heads", "head_size"),
-    [("f16", 6, 2, 64), ("bf16", 2, 2, 20), ("f32", 7, 1, 96), ("q8", 4, 1, 48), ("f16", 2, 1, 256), ("q16", 6, 2, 40)],
+    [("f16", 6, 2, 64), ("bf16", 2, 2, 20), ("f32", 7, 1, 96), ("q8", 4, 1, 48), ("f16", 2, 1, 256), ("q12", 6, 2, 40)],
 )
 def test_attention_matches_numpy_with_the_same_bits_in_any_chunks(dtype, heads, kv_heads, head_size):
     cache, queries = Cache(dtype, kv_heads, head_size), random(3, LENGTH, heads * head_size) * 2
@@ -84,7 +84,7 @@ def test_attention_matches_numpy_with_the_same_bits_in_any_chunks(dtype, heads, 
 
     whole = attend([0, LENGTH])
     expected = causal_attention(
-        queries.reshape(LENGTH, heads, -1), as_stored(cache.keys, dtype), as_stored(cache.values, dtype)
+        queries.reshape(LENGTH, heads, -1), as_stored(cache.keys, dtype), as_stored(cache.values, dtype, values=True)
     )
     assert_close(whole, expected, dtype)
     chunked = attend([0, 1, 2, 15, 16, 17, 20, 127, 128, 129, 134, 250, 257, 274, LENGTH])
@@ -92,7 +92,7 @@ def test_attention_matches_numpy_with_the_same_bits_in_any_chunks(dtype, heads, 
     assert attend([256, 257]).tobytes() == whole[256].tobytes()
 
 
-@pytest.mark.parametrize(("dtype", "heads", "window"), [("q8", 1, 3), ("f16", 4, 130), ("q16", 1, 130)])
+@pytest.mark.parametrize(("dtype", "heads", "window"), [("q8", 1, 3), ("f16", 4, 130), ("q12", 1, 130)])
 def test_a_window_reads_no_freed_page_and_has_the_same_bits_in_any_chunks(dtype, heads, window):
     cache, queries = Cache(dtype, 1, 20), random(3, LENGTH, heads * 20) * 2
     kernel = Kernel(lambda isa: attention(isa, cache.layout, heads, 20**-0.5, window), tiled=True)
@@ -105,7 +105,7 @@ def test_a_window_reads_no_freed_page_and_has_the_same_bits_in_any_chunks(dtype,
         return kernel(queries, cache.pool, edges, edges[1:], table, LAYER, outputs=floats(*queries.shape))
 
     whole = attend([0, LENGTH])
-    sides = (as_stored(side, dtype) for side in (cache.keys, cache.values))
+    sides = as_stored(cache.keys, dtype), as_stored(cache.values, dtype, values=True)
     expected = causal_attention(queries.reshape(LENGTH, heads, -1), *sides, window)
     assert_close(whole, expected, dtype)
     for edges in (range(LENGTH + 1), [0, 2, 17, 127, 131, 146, 161, 250, 259, 274, LENGTH]):
@@ -139,8 +139,8 @@ def test_splits_on_threads_of_their_own_merge_to_the_same_bits(monkeypatch, scra
         assert found.tobytes() == whole[rows].tobytes()
 
 
-def test_the_largest_sums_of_q16_are_exact_in_floats_and_in_integers():
-    cache = Cache("q16", 1, 256)
+def test_the_largest_sums_of_q12_are_exact_in_floats_and_in_integers():
+    cache = Cache("q12", 1, 256)
     cache.values[:] = 1
     pool = cache.filled(cache.slots, np.ones_like(cache.keys))
     kernel = Kernel(lambda isa: attention(isa, cache.layout, 1, 1.0), tiled=True)
@@ -205,11 +205,11 @@ def test_rotating_keys_turns_only_the_chosen_slots(dtype):
     cache, frequencies = Cache(dtype, 2, 40), np.float32(10000.0 ** -np.linspace(0, 1, 20))
     cache.pool[:, : 2 * cache.layout.slab_bytes] = 0
     before = cache.stored_keys(cache.pool)
-    np.testing.assert_allclose(before, as_stored(cache.keys, dtype), rtol=3e-7, atol=1.2e-3 * (dtype == "q16"))
+    np.testing.assert_allclose(before, as_stored(cache.keys, dtype), rtol=3e-7, atol=1.2e-3 * (dtype == "q12"))
     pool = Kernel(lambda _: pages.rotate_keys(cache.layout))(cache.pool, cache.slots[9:], np.int32([-70]), frequencies)
     after = cache.stored_keys(pool)
     assert np.array_equal(after[:9], before[:9])
-    tolerance = {"f32": 1e-6, "f16": 2e-3, "bf16": 2e-2, "q8": 2e-2, "q16": 1.2e-3}[dtype]
+    tolerance = {"f32": 1e-6, "f16": 2e-3, "bf16": 2e-2, "q8": 2e-2, "q12": 1.2e-3}[dtype]
     np.testing.assert_allclose(after[9:], rotated(before[9:], np.float32(-70) * frequencies), atol=tolerance)
 
 

@@ -55,6 +55,6 @@ def test_copying_and_rotating_latents_gives_what_appending_them_would():
     keys[9:, :10] = rotated(keys[9:, :10], -7 * frequencies)
     turned = Kernel(lambda _: pages.rotate_keys(layout, 5))(pool, SLOTS[9:], np.int32([-7]), frequencies)
     slabs = turned[TABLE, layout.slab_bytes : 2 * layout.slab_bytes]
-    codes, scales = slabs[:, : layout.half_bytes].view(np.int8), slabs[:, layout.half_bytes :].view(np.float32)
+    codes, scales = slabs[:, : layout.start_of(1)].view(np.int8), slabs[:, layout.start_of(1) :].view(np.float32)
     found = codes.reshape(10, 48, 16) * scales.reshape(10, 2, 16).repeat(32, axis=1)[:, :48]
     np.testing.assert_allclose(found.swapaxes(1, 2).reshape(-1, 48)[:LENGTH, :45], keys, atol=2e-2)

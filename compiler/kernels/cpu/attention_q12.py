@@ -1,4 +1,4 @@
-"""Attention over a `q16` cache, in whole numbers. All else is as in `attention_task.py`.
+"""Attention over a `q12` cache, in whole numbers. All else is as in `attention_task.py`.
 
     score     = (query codes . key codes) * key's scale * query's scale
     code      = a block's weights, each times its value's scale, rounded so that they add up to `WEIGHT_TOTAL`
@@ -129,7 +129,7 @@ class _WholeTask(Task):
 
 
 class _PairedTask(_WholeTask):
-    """Multiplies the cache's pairs where they lie. A weight of 0 needs no mask, since any 16 bits are a number."""
+    """Multiplies the cache's pairs where they lie. A weight of 0 needs no mask, since any bits are a number."""
 
     code_type = "int16"
 
@@ -142,15 +142,20 @@ class _PairedTask(_WholeTask):
         return (rows + 1) * vectors <= self.budget * 7 // 6
 
     def converted(self, side: int) -> Source:
-        return replace(self.cached(side), tile_rows=self.wide_tile, one_token=False)
+        """The block's values are fetched while its keys are scored, and the next block's keys after that."""
+        fetch = self.fetcher(VALUES, 0) if side == KEYS else self.fetcher(KEYS, BLOCK_PAGES)
+        return replace(self.cached(), tile_rows=self.wide_tile, one_token=False, fetch=fetch, ahead=None)
 
-    def score_tile(self, source: Source, first_row: Expr, slabs: Sequence[Slab]) -> list[list[Expr]]:
+    def score_tile(self, source: Source, first_row: Expr, pages: Sequence[Expr]) -> list[list[Expr]]:
+        slabs, wanted = [source.keys(page) for page in pages], [source.ahead(page) for page in pages if source.ahead]
         queries = self.builder.pin(self.queries + first_row * self.row_bytes)
         totals = self._zeros(source.tile_rows, len(slabs))
         self._fetch_once(source)
         with self.builder.loop(-(-self.layout.head_size // 2), keep=self.layout.head_size < 500) as pair:
+            for slab in wanted:
+                (slab.start + 4 * LANES * pair).prefetch()
             keys = [slab.start + 4 * LANES * pair for slab in slabs]
-            self._add(source, totals, keys, lambda row: queries + (row * self.row_bytes + 4 * pair))
+            self._add(KEYS, totals, keys, lambda row: queries + (row * self.row_bytes + 4 * pair))
         return self._joined(totals)
 
     def blend_tile(self, source: Source, first_row: Expr, dimensions: Sequence[Expr]) -> None:
@@ -161,15 +166,20 @@ class _PairedTask(_WholeTask):
         with builder.loop(pieces(self.visible(first_row + rows[-1]), PAGE_TOKENS) - first_page) as turn:
             page = builder.let(first_page + turn)
             start = builder.pin(self.page(page).element(VALUES, 0, dimensions[0]))
+            wanted = source.ahead and builder.pin(source.ahead(page).element(VALUES, 0, dimensions[0]))
             with builder.loop(PAGE_TOKENS // 2, keep=True) as pair:
-                values = [start + 4 * (pair * self.layout.padded_size + LANES * at) for at in range(len(dimensions))]
-                self._add(source, totals, values, lambda row: codes + 2 * (row * BLOCK + page * PAGE_TOKENS + 2 * pair))
+                offsets = [2 * (pair * self.layout.padded_size + LANES * at) for at in range(len(dimensions))]
+                if wanted:
+                    for offset in offsets[::2]:
+                        (wanted + offset).prefetch()
+                values = [start + offset for offset in offsets]
+                self._add(VALUES, totals, values, lambda row: codes + 2 * (row * BLOCK + page * PAGE_TOKENS + 2 * pair))
         for row, row_totals in zip(rows, self._joined(totals), strict=True):
             for at, total in zip(dimensions, row_totals, strict=True):
                 self.keep_output(first_row + row, self.running(first_row + row).outputs + 4 * at, total)
 
     def _fetch_once(self, source: Source) -> None:
-        if source.fetch and not source.one_token:
+        if source.fetch:
             source.fetch(4)
 
     def _zeros(self, rows: int, vectors: int) -> list[list[Register]]:
@@ -177,13 +187,13 @@ class _PairedTask(_WholeTask):
         return [[self.builder.register(zero) for _ in range(count)] for _ in range(rows)]
 
     def _add(
-        self, source: Source, totals: list[list[Register]], lines: Sequence[Pointer], pair: Callable[[int], Pointer]
+        self, side: int, totals: list[list[Register]], lines: Sequence[Pointer], pair: Callable[[int], Pointer]
     ) -> None:
         """Add the products of each row's pair with some lines of 16 pairs."""
-        lanes = self.instructions.lanes
-        if source.fetch and source.one_token:
-            source.fetch(len(lines))
-        shared = [(line + 4 * at).load(vector("int16", 2 * lanes)) for line in lines for at in range(0, LANES, lanes)]
+        lanes, pair_bytes = self.instructions.lanes, 2 * self.layout.element_bytes(side)
+        stored = vector(self.layout.element(side), 2 * lanes)
+        places = [line + pair_bytes * at for line in lines for at in range(0, LANES, lanes)]
+        shared = [self.builder.let(convert(place.load(stored), "int16")) for place in places]
         for row, row_totals in enumerate(totals):
             own = bits_as(splat(pair(row).load("int32"), lanes), "int16")
             for total, operand in zip(row_totals, shared, strict=True):
