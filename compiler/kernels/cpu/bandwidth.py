@@ -4,13 +4,13 @@ import operator
 from functools import reduce
 
 from precast.compiler.formats import LINE
-from precast.compiler.kernels.builder import PrimFunc, size
-from precast.compiler.kernels.cpu.builder import Builder
+from precast.compiler.kernels.builder import PrimFunc, quotient, size
+from precast.compiler.kernels.cpu.builder import Builder, index
 from precast.compiler.kernels.cpu.instructions import InstructionSet
+from precast.compiler.kernels.cpu.linear import PREFETCH_BYTES
 from precast.compiler.kernels.cpu.primitives import bits_as, constant, vector
 
 STRETCH = 1 << 16
-STREAMS, PREFETCH_DISTANCE = 4, 640
 TURN = 256
 
 
@@ -18,13 +18,15 @@ def read_memory() -> PrimFunc:
     builder, stretches = Builder(), size("stretches")
     data = builder.tensor("data", (stretches, STRETCH), "uint8")
     sums = builder.tensor("sums", (stretches, 16), "int32")
+    streams = builder.streams(stretches * STRETCH)
+    length, distance = (builder.let(quotient(index(each), streams)) for each in (STRETCH, 2 * PREFETCH_BYTES))
     with builder.parallel(stretches) as stretch:
         total = builder.register(constant(0, "int32x16"))
-        # As a matmul does, it reads several places by turns, and the next task goes on from each.
-        with builder.loop(STRETCH // STREAMS // TURN) as turn, builder.loop(STREAMS) as stream:
-            start = builder.pin(data + ((stream * stretches + stretch) * (STRETCH // STREAMS) + turn * TURN))
+        # As a matmul does, it may read several places by turns, and the next task goes on from each.
+        with builder.loop(quotient(length, TURN)) as turn, builder.loop(streams) as stream:
+            start = builder.pin(data + ((stream * stretches + stretch) * length + turn * TURN))
             for line in range(0, TURN, LINE):
-                (start + (line + PREFETCH_DISTANCE)).prefetch()
+                (start + (line + distance)).prefetch()
                 total.value ^= (start + line).load("int32x16")
         (sums + LINE * stretch).store(total.value)
     return builder.finish()

@@ -11,6 +11,8 @@ from tvm import tirx
 
 from precast.compiler.kernels.builder import BaseBuilder, Expr, choose, pieces, size, smaller
 
+MOST_STREAMS = 4
+
 
 def index(value: Expr) -> Expr:
     return tirx.IntImm("int64", value) if isinstance(value, int) else value.astype("int64")
@@ -133,6 +135,10 @@ class Builder(BaseBuilder[Pointer]):
         count = self.let(index(count))
         self.emit(tirx.Evaluate(tirx.call_extern("int32", "precast_expect_tasks", count.astype("int32"))))
         return self._loop(count, tirx.ForKind.PARALLEL)
+
+    def streams(self, length: Expr) -> Expr:
+        """How many places a task should read by turns, where the next launch only has `length` bytes to read."""
+        return self.let(index(tirx.call_extern("int32", "precast_count_streams", index(length))))
 
     def expect_reads(self, starts: Pointer, streams: Expr, length: int) -> None:
         """Tell `read_ahead.h` what a task reads: `length` bytes from each of some stored pointers."""

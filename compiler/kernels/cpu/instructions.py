@@ -47,11 +47,6 @@ class InstructionSet:
     """Float weights need fewer other registers, and may leave room for more tokens."""
     attention_sums: int = 4
     """How many vectors of 16 floats attention can keep in registers."""
-    streams: int = 1
-    """Panels that a thread reads by turns when memory is the limit.
-
-    Four read a quarter more than one on Zen 3, which takes AVX2, and a fifth less on Zen 5.
-    """
     multiplies_pairs: ClassVar[bool] = False
     """Whether `pair_products` is one instruction, and so faster than floats."""
 
@@ -259,7 +254,7 @@ class NeonMatrix(NeonDot):
 PORTABLE = InstructionSet()
 SSE = X86(tile_tokens=1, attention_sums=1)
 """Without FMA each multiply-add is a call into the C library, so larger tiles would add only code."""
-AVX2 = Avx2(lanes=8, tile_tokens=4, tile_vectors=2, float_tokens=6, attention_sums=6, streams=4)
+AVX2 = Avx2(lanes=8, tile_tokens=4, tile_vectors=2, float_tokens=6, attention_sums=6)
 AVX_VNNI = Vnni(lanes=8, tile_tokens=6, tile_vectors=2, attention_sums=6)
 AVX512_VNNI = Vnni(lanes=16, tile_tokens=6, tile_vectors=2, attention_sums=24)
 NEON = Neon()

@@ -13,7 +13,7 @@ from tvm import tirx
 from precast.compiler.formats import TILE_ROWS, Packing, round_up
 from precast.compiler.kernels.builder import Expr, PrimFunc, choose, larger, pieces, quotient, remainder, size, smaller
 from precast.compiler.kernels.cpu import activations
-from precast.compiler.kernels.cpu.builder import Builder, Pointer, index
+from precast.compiler.kernels.cpu.builder import MOST_STREAMS, Builder, Pointer, index
 from precast.compiler.kernels.cpu.functions import evaluate
 from precast.compiler.kernels.cpu.instructions import InstructionSet
 from precast.compiler.kernels.cpu.primitives import constant, first_lanes, load_padded, vector
@@ -54,13 +54,14 @@ class Tiles:
         self.panel_bytes = packing.tile_bytes * self.panel_rows // TILE_ROWS
         self.tile_tokens = (not packing.quantized and instructions.float_tokens) or instructions.tile_tokens
         self.block_tokens = round_up(BLOCK_TOKENS, self.tile_tokens)
-        self.floats = vector("float32", instructions.lanes)
+        self.floats, self.streams = vector("float32", instructions.lanes), index(1)
 
     def count_tasks(self, panels: int, layers: int, few_rows: Expr, runs: Expr = 1) -> Expr:
         """Return how many tasks share the panels of `layers` matrices, for each of some runs of activations."""
+        length = index(runs) * (panels * layers * self.panel_bytes)
+        self.streams = self.builder.streams(tirx.Select(few_rows, length, index(0)))
         ample = quotient(runs * panels, LEAST_TASKS * self.builder.threads())
-        most = larger(smaller(ample, self.instructions.streams // layers), 1)
-        return self.builder.let(pieces(index(panels), tirx.Select(few_rows, most, index(1))))
+        return self.builder.let(pieces(index(panels), larger(smaller(ample, quotient(self.streams, layers)), 1)))
 
     @contextmanager
     def multiply(
@@ -72,7 +73,7 @@ class Tiles:
         """
         builder, full = self.builder, self.tile_tokens
         layer_bytes = 4 * self.panel_rows * (self.block_tokens + full)
-        most = max(self.instructions.streams, layers)
+        most = max(MOST_STREAMS, layers)
         sums, starts = builder.stack(most * layer_bytes), builder.stack(8 * most)
         own = builder.let(pieces(panels - task, tasks))
         with builder.loop(own) as turn, builder.loop(layers) as layer:
@@ -94,17 +95,20 @@ class Tiles:
     def _by_turns(self, streams: Streams, inputs: Rows, count: Expr) -> None:
         """Memory is the limit. Each panel has a few groups multiplied at a time, and its sums wait on the stack."""
         builder, packing = self.builder, self.packing
-        turn_groups = max(TURN_BYTES // packing.block_bytes, 1) if self.instructions.streams > 1 else packing.groups
+        turn_groups = builder.let(
+            tirx.Select(self.streams > 1, index(max(TURN_BYTES // packing.block_bytes, 1)), index(packing.groups))
+        )
+        turns = builder.let(pieces(index(packing.groups), turn_groups))
         # The tiles of a panel are read side by side, so fetch ahead of the last.
-        distance = self.panel_bytes - packing.tile_bytes + PREFETCH_BYTES // self.instructions.streams
+        distance = builder.let(self.panel_bytes - packing.tile_bytes + quotient(index(PREFETCH_BYTES), self.streams))
         stride = index(-(-self.panel_bytes // packing.groups))
         for rows in self._heights(inputs, count):
             with streams() as (_, sums):
                 for place in itertools.chain(*self._places(sums, len(rows))):
                     place.store(constant(0, self.floats))
-            with builder.loop(-(-packing.groups // turn_groups)) as turn, streams() as (start, sums):
+            with builder.loop(turns) as turn, streams() as (start, sums):
                 first = builder.let(turn * turn_groups)
-                taken = smaller(packing.groups - first, turn_groups) if packing.groups % turn_groups else turn_groups
+                taken = smaller(packing.groups - first, turn_groups)
                 accumulate = open_panel(builder, self.instructions, packing, start).accumulate
                 self._tile(accumulate, rows, sums, Pass(first, taken, start + distance, stride), resume=True)
 

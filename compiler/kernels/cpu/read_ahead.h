@@ -8,8 +8,9 @@
 #include <stdatomic.h>
 #include <stdint.h>
 
+#include "race.h"
+
 #define REMEMBERED 1024          // Matmuls, which must span a step.
-#define MOST_STREAMS 4
 #define AHEAD_BYTES (256 << 10)  // Half of a small L2 cache.
 #define BURST_BYTES 1024
 

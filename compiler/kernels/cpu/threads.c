@@ -9,6 +9,7 @@
 
 #include "portable.h"
 #include "pool.h"
+#include "race.h"
 #include "read_ahead.h"
 
 #define SPIN_NANOSECONDS 300000  // Long enough to bridge two steps; after that an idle thread sleeps.
@@ -42,6 +43,7 @@ struct Pool {
   int stride;  // From one run that a thread tries to the next. It shares no factor with `size`.
   Mutex lock;
   Condition wake;
+  Race race;
   Worker workers[];
 };
 
@@ -179,13 +181,20 @@ static int imagine(Task task, void *closure, int tasks) {
 
 static int launch(Task task, void *closure, int unused) {
   (void)unused;
-  return (imagined ? imagine : share)(task, closure, expected_tasks);
+  Race *race = current_pool && current_pool->race.bytes ? &current_pool->race : NULL;
+  int64_t start = race ? nanoseconds() : 0;
+  int status = (imagined ? imagine : share)(task, closure, expected_tasks);
+  if (race) end_lap(race, nanoseconds() - start);
+  return status;
 }
 
 void precast_imagine_threads(Imagined *machine) { imagined = machine; }
 
 // Kernels call this before each parallel loop, whose length TVM does not pass on.
 int precast_expect_tasks(int tasks) { return expected_tasks = tasks; }
+
+// Comes before a launch, with the bytes that it reads if memory limits it, and otherwise 0.
+int precast_count_streams(int64_t bytes) { return bytes && current_pool ? start_lap(&current_pool->race, bytes) : 1; }
 
 // A task that memory limits says where its streams start, and how many bytes it reads of each.
 int precast_expect_reads(const char *const *starts, int streams, int bytes) {
