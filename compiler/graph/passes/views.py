@@ -2,15 +2,16 @@
 
 from typing import Any
 
-import tvm
 import tvm_ffi
 from tvm import relax
 
+from precast.compiler.graph.passes.workspace import is_call_of
+
 
 def _share(function: Any) -> Any:
-    view, made, bindings = tvm.ir.Op.get("relax.memory.alloc_tensor"), dict[Any, list[Any]](), []
+    made, bindings = dict[Any, list[Any]](), []
     for binding in (binding for block in function.body.blocks for binding in block.bindings):
-        if isinstance(call := binding.value, relax.Call) and call.op == view:
+        if is_call_of(call := binding.value, "relax.memory.alloc_tensor"):
             others = made.setdefault(call.args[0], [])
             same = next((each.var for each in others if tvm_ffi.structural_equal(each.value, call)), None)
             if same is not None:

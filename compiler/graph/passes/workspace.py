@@ -17,16 +17,16 @@ _ALLOCATE_STORAGE = "relax.memory.alloc_storage"
 _UNPLANNED = "relax.builtin.alloc_tensor"
 
 
-def _calls(value: Any, name: str) -> bool:
+def is_call_of(value: Any, name: str) -> bool:
     return bool(isinstance(value, relax.Call) and value.op == tvm.ir.Op.get(name))
 
 
 def _split(name: str, function: Any) -> tuple[Any, Any]:
     """Return the function with one more parameter, and a function that allocates the argument for it."""
     bindings = [binding for block in function.body.blocks for binding in block.bindings]
-    if any(_calls(binding.value, _UNPLANNED) for binding in bindings):
+    if any(is_call_of(binding.value, _UNPLANNED) for binding in bindings):
         raise ValueError(f"A tensor of {name} has a size with no upper bound.")
-    storages = [binding for binding in bindings if _calls(binding.value, _ALLOCATE_STORAGE)]
+    storages = [binding for binding in bindings if is_call_of(binding.value, _ALLOCATE_STORAGE)]
     places = {binding.var: place for place, binding in enumerate(storages)}
     workspace = relax.Var("workspace", relax.TupleType([binding.var.ty for binding in storages]))
 
@@ -46,7 +46,7 @@ def _split(name: str, function: Any) -> tuple[Any, Any]:
 
 def _device_bytes(allocator: Any) -> int:
     calls = (binding.value for block in allocator.body.blocks for binding in block.bindings)
-    storages = (call for call in calls if _calls(call, _ALLOCATE_STORAGE) and not is_on_host(call))
+    storages = (call for call in calls if is_call_of(call, _ALLOCATE_STORAGE) and not is_on_host(call))
     return sum(int(call.args[0].values[0]) for call in storages)
 
 
