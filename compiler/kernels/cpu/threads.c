@@ -38,7 +38,7 @@ struct Pool {
   Launch launch;
   _Alignas(128) _Atomic int finished;
   _Alignas(128) _Atomic int sleepers;
-  _Atomic int closing;
+  _Atomic int started, closing;
   int size;
   int stride;  // From one run that a thread tries to the next. It shares no factor with `size`.
   Mutex lock;
@@ -123,6 +123,7 @@ static void announce(Pool *pool) {
 static ThreadResult serve(void *argument) {
   Worker *worker = current_worker = argument;
   Pool *pool = worker->pool;
+  atomic_fetch_add(&pool->started, 1);
   for (uint64_t seen = 0;;) {
     read_ahead(&worker->history, &pool->generation, seen);
     await_launch(pool, seen);
@@ -218,6 +219,8 @@ Pool *precast_open_pool(int size) {
     pool->size++;
   }
   pool->stride = stride_for(pool->size);
+  // A thread may allocate as it starts, for its thread-local variables, and an open pool must take no more memory.
+  while (atomic_load(&pool->started) < pool->size - 1) yield_core();
   return pool;
 }
 
