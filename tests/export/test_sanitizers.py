@@ -3,12 +3,9 @@
 FUZZ_RUNS lengthens the fuzzing.
 """
 
-import os
-import subprocess
-
 import pytest
 
-from support.commands import ROOT, output_of, require_program
+from support.commands import ROOT, fuzz, output_of, require_program, with_fixed_addresses
 from support.exports import CHAT, SAMPLED, SOURCES, printed, printed_by_python
 
 FOLDERS = SOURCES / "c", SOURCES / "text" / "c", ROOT / "compiler" / "kernels" / "cpu"
@@ -27,11 +24,6 @@ def clang(*arguments, **options):
         *(f"-I{each}" for each in FOLDERS),
     )
     output_of(require_program("clang", "clang and libclang-rt-dev"), *flags, *arguments, **options)
-
-
-def with_fixed_addresses(program):
-    """Sanitizers older than the kernel can fail on its wider randomization."""
-    return "setarch", "--addr-no-randomize", program
 
 
 @pytest.fixture(scope="module")
@@ -69,12 +61,4 @@ def test_fuzzing_the_weights_header_and_the_interface_finds_nothing(library, fol
     (seeds := tmp_path / "seeds").mkdir()
     (seeds / "header").write_bytes(b'\1\x08\0{"__metadata__":{"precast_export":"1","model":"tiny')
     (seeds / "chat").write_bytes(b"\x0e\2\3sys\7\1e\1\x0da<|im_end|>\xc3\xa9\xf9\0\1\3two\xf9\0\4\1\x20\0\2hi\xf9\0")
-    runs = os.environ.get("FUZZ_RUNS", 1500)
-    # libFuzzer limits its peak memory, which a child starts with from the tests' process, unless it forks once more.
-    forked = "sh", "-c", '"$@"; exit', "sh", *with_fixed_addresses(tmp_path / "fuzz")
-    command = *forked, seeds, "-seed=1", f"-runs={runs}", "-max_len=600"
-    env = os.environ | {"WEIGHTS": str(folder / "weights.safetensors")}
-    result = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, check=False)
-    assert result.returncode == 0 and f"Done {runs} runs".encode() in result.stderr, result.stderr[-4000:].decode(
-        "latin-1"
-    )
+    fuzz(tmp_path / "fuzz", seeds, runs=1500, env={"WEIGHTS": folder / "weights.safetensors"}, cwd=tmp_path)

@@ -38,6 +38,20 @@ def refusal(*command, **options):
     return last
 
 
+def fuzz(*command, runs, **options):
+    """Run a program of libFuzzer's, which must find nothing. FUZZ_RUNS overrides `runs`."""
+    runs = os.environ.get("FUZZ_RUNS", runs)
+    # libFuzzer limits its peak memory, which a child starts with from the tests' process, unless it forks once more.
+    forked = "sh", "-c", '"$@"; exit', "sh", *with_fixed_addresses(*command)
+    result = run(*forked, "-seed=1", f"-runs={runs}", "-max_len=600", errors="replace", **options)
+    assert result.returncode == 0 and f"Done {runs} runs" in result.stderr, result.stderr[-4000:]
+
+
+def with_fixed_addresses(*command):
+    """Sanitizers older than the kernel can fail on its wider randomization."""
+    return "setarch", "--addr-no-randomize", *command
+
+
 def require(present, remedy):
     """Skip a test whose tools are missing, except in CI, which must install them."""
     if not present:

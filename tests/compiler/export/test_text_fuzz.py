@@ -1,6 +1,5 @@
 """An export's text input under libFuzzer, AddressSanitizer and UBSan."""
 
-import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -12,10 +11,9 @@ from precast.runtime.bundle.manifest import Text
 from support import templates
 from support.any_text import any_texts
 from support.any_tokenizer import byte_level_bpe, precompiled, tokenizer_json, unigram, wordpiece
-from support.commands import require
+from support.commands import fuzz, require
 from support.exported_text import FOLDER, SOURCES
 
-RUNS = os.environ.get("FUZZ_RUNS", "400")
 MARKERS = ["<|start|>", "<|end|>", "<|message|>", "<|channel|>", "<|return|>", "<|call|>"]
 ANSWER = "<|channel|>analysis<|message|>So<|end|><|start|>assistant<|channel|>final<|message|>"
 NORMALIZERS = [
@@ -49,8 +47,4 @@ def test_no_text_or_token_trips_a_sanitizer(fuzzer, kind, tmp_path):
     for index, text in enumerate(each.encode() for each in any_texts(0, 40, MARKERS)):
         calls = [b"\x08" + text, *[b"\xc9" + text, b"\x3b" + ANSWER.encode() + text] * 3]
         (corpus / str(index)).write_bytes(b"\xff".join(calls))
-    command = [fuzzer, "-seed=1", f"-runs={RUNS}", "-max_len=600", corpus]
-    environment = os.environ | {"TABLES": str(tmp_path / "tables")}
-    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr[-3000:]
-    assert f"Done {RUNS} runs" in result.stderr
+    fuzz(fuzzer, corpus, runs=400, env={"TABLES": tmp_path / "tables"}, cwd=tmp_path)
