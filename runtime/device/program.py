@@ -45,7 +45,7 @@ class Program(Protocol):
         """
 
     def image_pool(self, pages: int) -> Any:
-        """Return memory for the keys and values of one tile."""
+        """Return memory for the keys and values of one tile. The next call may return the same."""
 
     def encode(self, function: str, inputs: Mapping[str, Any]) -> Floats:
         """Call a function of the image encoder on some rows, `hidden`. `inputs` may have more than it takes."""

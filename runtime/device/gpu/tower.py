@@ -1,5 +1,6 @@
 """An image encoder on a GPU. Its weights go to the device with the first image, and its memory is taken as needed."""
 
+import math
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -29,7 +30,7 @@ class GpuTower:
 
     def pool(self, pages: int) -> DeviceArray:
         assert self._encoder
-        return self._device.allocate((pages, self._encoder.page_bytes), "uint8")
+        return self._room("pool", (pages, self._encoder.page_bytes), "uint8")
 
     def encode(self, function: str, inputs: Mapping[str, Any]) -> Floats:
         assert self._encoder
@@ -40,12 +41,17 @@ class GpuTower:
         return DeviceArray(self._device, first_result(result)).read()
 
     def place(self, name: str, values: Any) -> DeviceArray:
-        """Copy an input to memory of its own, which grows to the largest that it has been."""
+        """Copy an input to memory of its own."""
         if not isinstance(values, np.ndarray):
             assert isinstance(values, DeviceArray)
             return values
-        if name not in self._places or len(self._places[name]) < values.size:
-            self._places[name] = self._device.allocate((values.size,), values.dtype.name)
-        place = self._places[name].view(values.shape)
+        place = self._room(name, values.shape, values.dtype.name)
         place.write(values)
         return place
+
+    def _room(self, name: str, shape: tuple[int, ...], dtype: str) -> DeviceArray:
+        """A device frees nothing while it is open, so each name reuses its memory, which at least doubles to grow."""
+        size, held = math.prod(shape), len(self._places.get(name, ()))
+        if held < size:
+            self._places[name] = self._device.allocate((max(size, 2 * held),), dtype)
+        return self._places[name].view(shape)
