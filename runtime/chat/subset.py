@@ -16,6 +16,8 @@ _Path = tuple["_Path", str] | None
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _UUID = re.compile("uuid([1-8]?)")
 _ANNOTATIONS = ("deprecated", "contentSchema", "discriminator")
+_ASIDES = re.compile(r"\$|(title|description|default|examples|definitions)\Z")
+"""Keywords that say nothing of a value."""
 _UNSUPPORTED = frozenset(
     {"not", "if", "then", "else", "contains", "minContains", "maxContains", "dependencies", "dependentRequired"}
     | {"dependentSchemas", "unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"}
@@ -85,20 +87,51 @@ class Subset:
         return {"$ref": "#/$defs/0", "$defs": {str(index): copied(each) for index, each in enumerate(pending)}}
 
     def alternatives(self, schema: Any) -> list[Any]:
-        """List the schemas, neither references nor unions, of which a value must fit one."""
-        found, pending, seen = [], [schema], set()
-        for node in pending:
+        """List the schemas, neither references nor unions, of which a value must fit one.
+
+        Each has the keywords that stood beside the unions and references on the way to it.
+        """
+        return [self._joined(beside, node) for node, beside in self._branches(schema) if node is not False]
+
+    def _branches(self, schema: Any) -> Iterator[tuple[Any, _Node]]:
+        pending: list[tuple[Any, _Node]] = [(schema, {})]
+        seen: set[int] = set()
+        for node, beside in pending:
             self._spend(1)
             if id(node) in seen:
                 continue
             seen.add(id(node))
-            if (target := resolve(self.root, node)) is not node:
-                pending.append(target)
-            elif isinstance(node, dict) and isinstance(options := node.get("anyOf", node.get("oneOf")), list):
-                pending += options
-            else:
-                found.append(node)
-        return found
+            target = resolve(self.root, node)
+            match node:
+                case _ if target is not node:
+                    keyword, options = "$ref", [target]
+                case {"anyOf": list(options)} | {"oneOf": list(options)}:
+                    keyword = "anyOf" if "anyOf" in node else "oneOf"
+                case {"allOf": [_] as options}:
+                    keyword = "allOf"
+                case _:
+                    yield node, beside
+                    continue
+            own = {key: each for key, each in node.items() if key != keyword and not _ASIDES.match(key)}
+            self._spend(len(node))
+            beside = self._joined(beside, own)
+            pending += ((each, beside) for each in options)
+
+    def _joined(self, outer: _Node, inner: Any) -> Any:
+        """Properties and requirements add up. Of any other keyword that both have, the inner one holds."""
+        if not outer:
+            return inner
+        joined = outer | (inner if isinstance(inner, dict) else {})
+        self._spend(len(joined))
+        for keyword in ("properties", "required"):
+            match outer.get(keyword), joined.get(keyword):
+                case dict(first), dict(second):
+                    self._spend(len(first) + len(second))
+                    joined[keyword] = first | second
+                case list(first), list(second):
+                    self._spend(len(first) + len(second))
+                    joined[keyword] = list(dict.fromkeys(map(str, first + second)))
+        return joined
 
     def _spend(self, steps: int) -> None:
         self._steps += steps
@@ -164,7 +197,7 @@ class Subset:
 
     def _require_tag(self, union: _Node) -> None:
         """Make a tagged `oneOf` an `anyOf` that requires its tag. Without the tag, a value would fit several."""
-        branches = [self.alternatives(branch) for branch in union["oneOf"]]
+        branches = [[node for node, _ in self._branches(branch)] for branch in union["oneOf"]]
         objects = [each for branch in branches for each in branch]
         if not objects or not all(map(_lists_properties, objects)):
             return

@@ -7,7 +7,7 @@ from typing import Any
 
 from precast.runtime.chat.dialects.dialect import KEY_TEXT, Pairs, Wrapping
 from precast.runtime.chat.dialects.lark import Lark, either, literal, without
-from precast.runtime.chat.dialects.values import TYPES, type_name
+from precast.runtime.chat.dialects.values import TYPES, allowed_types, type_name
 from precast.runtime.chat.messages import Schema
 from precast.runtime.chat.schemas import json_rule, listed_values, text_terminal
 from precast.runtime.chat.subset import Subset
@@ -42,8 +42,7 @@ class PairRules:
 
     def arguments(self) -> str:
         """Return an expression for all the arguments of a call."""
-        root = self._subset.root
-        options = [self._shared(root, each) for each in self._subset.alternatives(root) if isinstance(each, dict)]
+        options = [each for each in self._subset.alternatives(self._subset.root) if isinstance(each, dict)]
         for option in options:
             if self._strict and (keywords := _ONLY_AS_JSON["object"].intersection(option)):
                 raise RequestError(
@@ -58,14 +57,6 @@ class PairRules:
                     "tools",
                 )
         return self._lark.rule(either([self._members(each, self._argument) for each in options] or ['""']))
-
-    @staticmethod
-    def _shared(root: Schema, option: Schema) -> Schema:
-        """Return one of a union's schemas, with the properties that stand beside the union."""
-        if option is root:
-            return root
-        properties = {**_properties(root), **_properties(option)}
-        return {**option, "properties": properties, "required": [*_required(root), *_required(option)]}
 
     def _argument(self, name: str, schema: Any, later: bool) -> str:
         lark, pairs = self._lark, self._pairs
@@ -103,7 +94,7 @@ class PairRules:
         listed = {**_properties(schema)}
         extra = schema.get("additionalProperties", not listed)
         listed |= {name: extra or True for name in required if name not in listed}
-        names = [name for name in listed if re.fullmatch(KEY_TEXT, name) and listed[name] is not False]
+        names = [name for name in listed if re.fullmatch(KEY_TEXT, name) and self._subset.alternatives(listed[name])]
         first, later = '""', ""
         if extra is not False:
             name = f"(/{KEY_TEXT}/ & ~{either(list(map(literal, names)))})" if names else f"/{KEY_TEXT}/"
@@ -127,10 +118,10 @@ class PairRules:
         found: list[tuple[Schema, str]] = []
         for each in self._subset.alternatives(schema):
             option = each if isinstance(each, dict) else {}
-            kinds = {"number" if kind == "integer" else kind for kind in _types(option)}
-            if (values := listed_values(option)) is not None:
-                kinds &= set(map(type_name, values))
-            found += [(option, kind) for kind in sorted(kinds & TYPES) if each is not False]
+            kinds = TYPES
+            for named in (_types(option), allowed_types(self._subset.root, [option])):
+                kinds &= {"number" if kind == "integer" else kind for kind in named}
+            found += [(option, kind) for kind in sorted(kinds)]
         return found
 
     def _literal(self, schema: Any) -> str:

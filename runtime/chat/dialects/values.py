@@ -1,11 +1,12 @@
 """Readers of an argument's value in each notation, which all give JSON."""
 
 import codecs
+import itertools
 import json
 import math
 import re
 import string
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from precast.runtime.chat.dialects.dialect import Wrapping
@@ -30,11 +31,21 @@ def type_name(value: Any) -> str:
 def types_of(parameters: Schema | None, name: str) -> Collection[str]:
     """Return the types that a tool's schema allows one argument. Where it does not say, that is all of them."""
     root = parameters or {}
-    top = resolve(root, root)
-    properties = top.get("properties") if isinstance(top, dict) else None
-    pending, types = [properties.get(name) if isinstance(properties, dict) else None], set[str]()
+    pending, listed, others = [root], list[Any](), list[Any]()
+    for each in itertools.islice(pending, _MOST_ALTERNATIVES):
+        if isinstance(each, Mapping):
+            if isinstance(properties := each.get("properties"), dict) and name in properties:
+                listed.append(properties[name])
+            others += filter(None, [each.get("additionalProperties")])
+            pending += _parts(root, each)
+    return allowed_types(root, listed or others or [True])
+
+
+def allowed_types(root: Schema, schemas: Iterable[Any]) -> Collection[str]:
+    """Return the types that any of some parts of a schema allows, or more."""
+    pending, types = list(schemas), set[str]()
     for count, each in enumerate(pending):
-        match resolve(root, each):
+        match each:
             case _ if count > _MOST_ALTERNATIVES:
                 return TYPES
             case {"const": value}:
@@ -45,13 +56,18 @@ def types_of(parameters: Schema | None, name: str) -> Collection[str]:
                 types.add(kind)
             case {"type": list(kinds)}:
                 types.update(map(str, kinds))
-            case {"anyOf": list(options)} | {"oneOf": list(options)} | {"allOf": list(options)}:
-                pending += options
-            case {"$ref": _} as reference:
-                pending.append(reference)
-            case _:
+            case dict() if parts := _parts(root, each):
+                pending += parts
+            case _ if each is not False and each != {"not": {}}:
                 return TYPES
-    return {"number" if kind == "integer" else kind for kind in types}
+    return types
+
+
+def _parts(root: Schema, schema: Schema) -> list[Any]:
+    """Return what a schema refers to, and what it is a union or an intersection of."""
+    lists = (each for each in map(schema.get, ("anyOf", "oneOf", "allOf")) if isinstance(each, list))
+    target = resolve(root, schema)
+    return [*[target] * (target is not schema), *itertools.chain(*lists)]
 
 
 def read_json(stream: Stream) -> Reader[None]:
@@ -177,7 +193,8 @@ def _typed(text: str, types: Collection[str]) -> str:
         except (ValueError, RecursionError):
             pass
         else:
-            fits = "string" not in types or (type_name(value) in types and not isinstance(value, str))
+            named = {type_name(value), "integer"} if type(value) is int else {type_name(value)} - {"string"}
+            fits = "string" not in types or not named.isdisjoint(types)
             if fits and stream.rest().strip() == ",":
                 return converted
     return json.dumps(text, ensure_ascii=False)

@@ -287,6 +287,9 @@ def test_llama_may_lead_with_its_tag_or_a_type():
         ({"type": "boolean"}, "False", False),
         ({"type": ["string", "null"]}, "null", None),
         ({"type": ["string", "null"]}, "true", "true"),
+        ({"type": ["string", "integer"]}, "1.10", "1.10"),
+        ({"type": ["string", "integer"]}, "110", 110),
+        ({"anyOf": [{"not": {}}, {"type": "string"}]}, "12", "12"),
         ({"type": "array"}, "['a\\n', None]", ["a\n", None]),
         ({"type": "number"}, "1e999", "1e999"),
         ({}, "1 2", "1 2"),
@@ -298,6 +301,37 @@ def test_bare_text_gets_its_type_from_the_schema(schema, text, value):
     tools = [Tool("set", "", {"type": "object", "properties": {"a": schema}})]
     script = FAMILIES["qwen tags"].write(("set", {"a": text}))
     assert speaker("qwen tags").hear(script, tools) == ("", [("set", {"a": value})])
+
+
+ZIP = {"type": "object", "properties": {"zip": {"type": "string"}}, "required": ["zip"]}
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+@pytest.mark.parametrize(
+    "schema",
+    [{"anyOf": [PLACE, ZIP]}, {"allOf": [ZIP]}, {"additionalProperties": {"type": "string"}}],
+    ids=["anyOf", "allOf", "additionalProperties"],
+)
+def test_bare_text_gets_its_type_wherever_the_schema_declares_it(schema, mode):
+    call, tools = ("set", {"zip": "12345"}), [Tool("set", "", {"type": "object", **schema})]
+    assert speaker("qwen tags").hear(FAMILIES["qwen tags"].write(call), tools, mode=mode) == ("", [call])
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen tags", "deepseek tags", "gemma 4", "lfm"])
+@pytest.mark.parametrize(
+    ("schema", "right", "wrongs"),
+    [
+        ({"allOf": [{"$ref": "#/$defs/Colour"}], "description": "As pydantic 1 writes it."}, "red", ["hello"]),
+        ({"type": "integer", "anyOf": [{"minimum": 5}, {"maximum": 0}]}, 7, ["hello", 3]),
+        ({"allOf": [{"type": "integer"}, {"type": "integer", "minimum": 5}]}, 7, ["hello", 3]),
+        ({"anyOf": [{"not": {}}, {"type": "integer"}]}, 7, ["hello"]),
+    ],
+)
+def test_keywords_around_a_union_or_a_reference_bind_an_argument(name, schema, right, wrongs):
+    properties, definitions = {"a": schema, "never": {"not": {}}}, {"Colour": {"type": "string", "enum": ["red"]}}
+    tools = [Tool("set", "", {"type": "object", "properties": properties, "$defs": definitions}, strict=True)]
+    heard = [speaker(name).hear(FAMILIES[name].write(("set", {"a": each})), tools) for each in (right, *wrongs)]
+    assert heard == [("", [("set", {"a": right})]), *[None] * len(wrongs)]
 
 
 def test_long_string_is_streamed_and_not_kept():
