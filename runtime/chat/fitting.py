@@ -8,9 +8,9 @@ import itertools
 import json
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
 from precast.runtime.chat.dialects.dialect import Dialect
 from precast.runtime.chat.dialects.probes import named_id, styled
@@ -34,6 +34,7 @@ _GAPS = {
 }
 """For two turns in a row, the probe that a template must pass, and what goes between them if it does not."""
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
+_LONGEST_PATH = 256
 _ID_LENGTH = 9
 """Of the ids that Mistral's templates demand."""
 
@@ -60,6 +61,24 @@ def fit(messages: Sequence[Message], tools: Sequence[Tool], dialect: Dialect, sh
         if message.role == "assistant" and message.reasoning is None and not shows("user text+unreasoned user"):
             fitted[index] = replace(message, reasoning="")
     return [styled(message, dialect) for message in fitted]
+
+
+def fit_tool(tool: Tool, hidden: Collection[str]) -> Tool:
+    """Add to a tool's description those of its properties, at any depth, whose names the template leaves out."""
+    lost: dict[str, Any] = {}
+    pending: list[tuple[str, Any]] = [("", tool.parameters)] if hidden else []
+    for path, schema in pending:
+        if not isinstance(schema, Mapping):
+            continue
+        pending.append((path, schema.get("items")))
+        for name, each in properties.items() if isinstance(properties := schema.get("properties"), Mapping) else ():
+            if name in hidden:
+                lost[path + name] = each
+            else:
+                pending.append((f"{path}{name}."[-_LONGEST_PATH:], each))
+    if not lost:
+        return tool
+    return replace(tool, description=f"{tool.description}\nIt also takes: {json.dumps(lost, ensure_ascii=False)}")
 
 
 def _refuse_unread(last: Message) -> None:

@@ -16,7 +16,7 @@ from precast.runtime.chat.dialects.grammar import answer_grammar, wrapped_gramma
 from precast.runtime.chat.dialects.lark import either, literal
 from precast.runtime.chat.dialects.learning import learn_dialect
 from precast.runtime.chat.dialects.probes import USER, Shapes, render
-from precast.runtime.chat.fitting import TAGS, fit
+from precast.runtime.chat.fitting import TAGS, fit, fit_tool
 from precast.runtime.chat.images import ImageReader, render_images
 from precast.runtime.chat.messages import Message, Schema, Seen, Tool, ToolChoice
 from precast.runtime.chat.template import ChatTemplate, TemplateLimitError
@@ -165,8 +165,9 @@ class Prompter:
             variables=self._variables(chat),
         )
         messages = fit(chat.messages, chat.tools, dialect, self._shapes.shows)
+        tools = [fit_tool(tool, self._shapes.hidden_properties) for tool in chat.tools if dialect.declares_tools]
         try:
-            return show(messages, tools=chat.tools if dialect.declares_tools else ())
+            return show(messages, tools=tools)
         except TemplateLimitError:
             raise
         except RequestError as error:

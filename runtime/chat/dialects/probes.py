@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from precast.runtime.chat.dialects.dialect import Dialect
@@ -13,6 +14,7 @@ from precast.runtime.errors import RequestError
 QUESTION, ANSWER, THOUGHT, DESCRIPTION = "Qzquestion", "Qzanswer", "Qzthought", "Qzdescription"
 USER = Message("user", (Text(QUESTION),))
 _PARAMETERS = {"type": "object", "properties": {"qza": {"type": "string", "description": "A."}}, "required": []}
+_KEYWORDS = ("type", "description", "properties", "required", "nullable", "items", "enum", "title", "name", "default")
 TOOLS = (Tool("qzfirst", DESCRIPTION, _PARAMETERS), Tool("qzsecond", DESCRIPTION, _PARAMETERS))
 
 
@@ -66,6 +68,14 @@ class Shapes:
             known = self._probe(shape, in_order) or shape == "user" or not self._probe("user", False)
             self._known[shape, in_order] = known
         return known
+
+    @cached_property
+    def hidden_properties(self) -> frozenset[str]:
+        """Names of properties that the template takes for a schema's keywords, and leaves out, as Gemma 4's does."""
+        listed = {name: {"type": "string", "description": f"Qz{name}z"} for name in ("qza", *_KEYWORDS)}
+        tool = replace(TOOLS[0], parameters={**_PARAMETERS, "properties": listed})
+        prompt = render(self._template, [USER], tools=[tool])
+        return frozenset(name for name in _KEYWORDS if "Qzqzaz" in prompt and f"Qz{name}z" not in prompt)
 
     def _probe(self, shape: str, in_order: bool) -> bool:
         messages, sought, ids = [], [], []

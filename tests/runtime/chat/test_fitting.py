@@ -128,3 +128,15 @@ def test_image_in_the_question_is_refused_but_blocks_no_later_one():
 def test_old_call_with_broken_arguments_is_shown(arguments):
     old = Message("assistant", tool_calls=(ToolCall.of("call_1", "get", arguments),))
     assert "<function=get>" in render("QWEN_TAGS", said("user", "A"), old, result("Failed."))
+
+
+def test_property_that_the_template_takes_for_a_keyword_is_described():
+    listing = """{% for tool in tools %}{{ tool.function.name }} {{ tool.function.description }}
+{% for name, schema in tool.function.parameters.properties.items() if name not in ['type', 'description'] %}
+{{ name }}: {{ schema.description }}{% endfor %}{% endfor %}"""
+    source = templates.QWEN.replace("{{ tools | tojson }}", listing)
+    files = {"type": "array", "description": "Files.", "items": {"properties": {"type": {"enum": ["py"]}}}}
+    tool = Tool("run", "Runs.", {"properties": {"description": {"type": "string"}, "files": files}})
+    shown = Prompter(ChatTemplate(source, {}), byte_level()).render(Chat(messages=[Message("user")], tools=[tool]))
+    assert 'Runs.\nIt also takes: {"description": {"type": "string"}, "files.type": {"enum": ["py"]}}' in shown
+    assert "It also takes" not in render("QWEN", said("user", "A"), tools=[tool])
