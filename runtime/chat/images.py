@@ -29,6 +29,7 @@ KEPT_BYTES = 2**26
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
 _TO_STANDARD = bytes.maketrans(b"-_", b"+/")
 _SEPARATOR = Markup("\n")
+_LEFT_OUT = Markup("[Left out: an image that is too old, or could not be opened.]")
 
 
 class ImageReader:
@@ -54,24 +55,39 @@ class ImageReader:
         return cls(encoder.processing, tokenizer, context, most_tokens) if encoder else None
 
     def open(self, messages: Sequence[Message], salt: str = "") -> Sequence[Message]:
-        """Return messages whose images are `Seen`. Every header is checked before any image is decoded."""
-        images = [part for message in messages for part in message.content if isinstance(part, Image)]
-        if not images:
+        """Return messages whose images are `Seen`. Every header is checked before any image is decoded.
+
+        Only the newest question or result can be refused for an image. An older one that fails becomes a note.
+        """
+        newest = max((at for at, each in enumerate(messages) if each.role in ("user", "tool")), default=0)
+        found = [(at, part) for at, each in enumerate(messages) for part in each.content if isinstance(part, Image)]
+        if not found:
             return messages
-        if len(images) > MOST_IMAGES:
-            raise RequestError(f"The number of images is {len(images):,}, past the limit of {MOST_IMAGES}.", "messages")
-        names = [_name(image, number, len(images)) for number, image in enumerate(images, 1)]
-        sources = list(map(_contents, images, names))
-        for source, name in zip(sources, names, strict=True):
-            _pictures().read_header(source, name)
-        opened, tokens = [], 0
-        for image, source, name in zip(images, sources, names, strict=True):
-            processing = self._processing.within(LOW_DETAIL_TOKENS) if image.low_detail else self._processing
-            opened.append(self._open(source, name, processing, salt))
-            if (tokens := tokens + sum(tile.tokens for tile in opened[-1].tiles)) > self._context:
+        images = [image for _, image in found]
+        needed = [at >= newest and bool(image.kind) for at, image in found]
+        if sum(needed) > MOST_IMAGES:
+            raise RequestError(f"The number of images is {sum(needed):,}, past the limit of {MOST_IMAGES}.", "messages")
+
+        def excusing(index: int) -> contextlib.suppress:
+            return contextlib.suppress(*[] if needed[index] else [RequestError])
+
+        readable = []
+        for index in range(max(len(images) - MOST_IMAGES, 0), len(images)):
+            name = _name(images[index], index + 1, len(images))
+            with excusing(index):
+                _pictures().read_header(source := _contents(images[index], name), name)
+                readable.append((index, source, name))
+        opened: list[Markup] = [_LEFT_OUT] * len(images)
+        tokens = 0
+        for index, source, name in readable:
+            processing = self._processing.within(LOW_DETAIL_TOKENS) if images[index].low_detail else self._processing
+            with excusing(index):
+                opened[index] = seen = self._open(source, name, processing, salt)
+                tokens += sum(tile.tokens for tile in seen.tiles)
+            if tokens > self._context:
                 raise ContextLengthError(tokens, self._context)
         remaining = iter(opened)
-        return [replace(message, content=_with_seen(message.content, remaining)) for message in messages]
+        return [replace(message, content=_with_opened(message.content, remaining)) for message in messages]
 
     def spell_out(self, prompt: str, shown: Sequence[Seen]) -> str:
         """Replace each marker of a rendered prompt by its image's text, which has one token for each tile."""
@@ -187,7 +203,7 @@ def _contents(image: Image, name: str) -> Any:
         raise RequestError(f"{name} is not valid base64.", "messages") from None
 
 
-def _with_seen(content: Content, opened: Iterator[Seen]) -> Content:
+def _with_opened(content: Content, opened: Iterator[Markup]) -> Content:
     """Templates put nothing between an image and the parts beside it, so the newlines that joined them go."""
     parts: list[Text | Markup] = []
     for at, part in enumerate(content):

@@ -206,3 +206,30 @@ def test_an_image_that_the_template_drops_is_refused(prompt):
             {"role": "assistant", "content": "a"},
             {"role": "user", "content": "b"},
         )
+
+
+def results_with(*sources):
+    """An agent's turns, each of which looks at one image."""
+    call = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "look", "arguments": "{}"}}]}
+    results = [{"role": "tool", "tool_call_id": "1", "content": [{"type": "image", "image": each}]} for each in sources]
+    return [{"role": "user", "content": "Look."}, *(turn for each in results for turn in (call, each))]
+
+
+@pytest.mark.parametrize(
+    "source", [file_of(PHOTO)[:-120], file_of(PHOTO, "BMP"), "https://images.invalid/a.png"], ids=["cut", "BMP", "URL"]
+)
+def test_an_image_that_is_refused_blocks_no_later_turn(prompt, source):
+    turns = results_with(PHOTO, source)
+    with pytest.raises(RequestError, match="Image 2 of 2"):
+        prompt(templates.QWEN, *turns)
+    text, tiles = prompt(templates.QWEN, *turns, {"role": "user", "content": "Never mind."})
+    assert (len(tiles), text.count("could not be opened")) == (1, 1)
+
+
+def test_past_the_limit_the_oldest_images_become_notes(prompt, monkeypatch):
+    monkeypatch.setattr("precast.runtime.chat.images.MOST_IMAGES", 2)
+    pictures = [picture(seed, 24, 24) for seed in range(3)]
+    text, tiles = prompt(templates.QWEN, *results_with(*pictures))
+    _, newest = prompt(templates.QWEN, *results_with(*pictures[1:]))
+    assert [tile.digest for tile in tiles] == [tile.digest for tile in newest]
+    assert text.index("too old") < text.index("[image]")
