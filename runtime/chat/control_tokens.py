@@ -47,9 +47,9 @@ class PromptEncoder:
         trusting: bool = False,
     ) -> None:
         self._tokenizer, self._trusting = tokenizer, trusting
-        turns, calls = _probe(template)
-        turns = "\n".join([turns, *written])
         literals, markup = _literals(template.source), "\n".join(markers)
+        turns, calls, refuses_markup = _probe(template, markup)
+        turns = "\n".join([turns, *written])
         known = "\n".join([turns, calls, markup, *literals])
         self.control: dict[str, int] = {
             name: token
@@ -61,6 +61,9 @@ class PromptEncoder:
         self._for_users = _Rule(self.control, (), literals)
         # A model may quote what it has read, so its own turn cannot end itself or begin another's either.
         self.framing = set(self._spelling.findall(turns)) - set(self._spelling.findall(markup))
+        if refuses_markup:
+            # As gpt-oss's template does. As text, they cannot block the conversation.
+            self.framing = set(self.control)
         self._for_assistant = _Rule(self.framing, self.control.keys() - self.framing, [*literals, *markup.split()])
 
     def encode(
@@ -108,6 +111,7 @@ class _Rule:
 
     def __init__(self, tokens: Collection[str], allowed: Iterable[str], literals: Collection[str]) -> None:
         self.spelling = _any_of(tokens)
+        self.quotation = _any_of(f"`{token}" for token in tokens)
         # Every `<` is marked, whatever follows: a template that deletes "/think" makes a token of "<|im_/thinkend|>".
         initials = {token[0] for token in tokens if not (token[0].isalnum() or token[0].isspace())}
         openings = {token[:end] for token in tokens for end in range(1, len(token) + 1)}
@@ -160,7 +164,9 @@ class _Marker:
                 own = self._for_assistant if value.role == "assistant" else None
                 # A template such as Phi's makes a token of the role, and is meant to.
                 role = value.role if value.role.isidentifier() else self.copy(value.role)
-                content, reasoning = self.copy(value.content, own), self.copy(value.reasoning, own)
+                # Markers that are only talked of stay text, or a template would cut the answer at them.
+                quotes = value.reasoning or self._for_users.quotation.search(value.text)
+                content, reasoning = self.copy(value.content, None if quotes else own), self.copy(value.reasoning, own)
                 return self._fields(value, None, role=role, content=content, reasoning=reasoning)
             case _ if dataclasses.is_dataclass(value) and not isinstance(value, Markup):
                 return self._fields(value, rule)
@@ -193,8 +199,11 @@ class _Marker:
         return match[0] + self.mark
 
 
-def _probe(template: ChatTemplate) -> tuple[str, str]:
-    """Return what a template writes for plain turns, and for reasoning and calls. It may assemble a token's name."""
+def _probe(template: ChatTemplate, markup: str) -> tuple[str, str, bool]:
+    """Return what a template writes for plain turns, and for reasoning and calls. It may assemble a token's name.
+
+    The last result is whether it refuses an answer for holding `markup`.
+    """
 
     def render(*messages: Message, **options: Any) -> str:
         try:
@@ -210,6 +219,7 @@ def _probe(template: ChatTemplate) -> tuple[str, str]:
     return (
         render(system, user) + render(user, answer, user) + render(user, answer, result),
         "".join(render(user, call, result, tools=tools, variables=each) for each in thinking),
+        bool(render(user, answer, user)) and not render(user, Message("assistant", (Text(f"a{markup}"),)), user),
     )
 
 

@@ -71,7 +71,9 @@ def compare_chats(tables, tokenizer, source, count, variables=None):
     prompters = [Prompter(template, tokenizer, trust) for trust in (False, True)]
     dialect = prompters[0].dialect
     markup = [*filter(None, dialect.patterns()[:6])]
-    texts = any_texts(5, 2**30, [*tokenizer.added.values(), *markup, "/think", "/no_think"])
+    texts = any_texts(
+        5, 2**30, [*tokenizer.added.values(), *markup, *(f"`{each}`" for each in markup), "/think", "/no_think"]
+    )
     compared, refusals = 0, []
     for _ in range(count):
         trust, system = generator.random() < 0.2, generator.choice((None, next(texts)))

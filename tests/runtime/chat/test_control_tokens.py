@@ -125,6 +125,30 @@ def test_an_assistant_keeps_its_markers_but_cannot_end_its_turn(kind):
     assert said in tokenizer.decode(ids, skip_special_tokens=False)
 
 
+@pytest.mark.parametrize(
+    ("rule", "fields"),
+    [
+        ("m.content.split('</think>')[-1]", {"content": "Keep this. Split at `</think>` for the answer."}),
+        ("m.content.split('</think>')[-1]", {"content": "Keep this. It ends in </think>.", "reasoning_content": "Hm."}),
+        ("raise_exception('No.') if '</think>' in m.content else m.content", {"content": "It ends in </think>."}),
+    ],
+    ids=["quoted", "reasoning apart", "refused"],
+)
+def test_an_answer_that_mentions_a_marker_is_neither_cut_nor_refused(rule, fields):
+    source = "{% for m in messages %}{{ " + rule + " }}<|im_end|>{% endfor %}<think>"
+    tokenizer, messages = byte_level(plain=MARKERS), chat(("user", "a")).messages
+    answer = read_message({"role": "assistant", **fields})
+    ids = prompter_of(tokenizer, source).encode(Chat(messages=[*messages, answer, *messages]))
+    assert fields["content"] in tokenizer.decode(ids)
+    assert "</think>" not in control_names(tokenizer, ids)
+
+
+def test_reasoning_that_was_left_in_an_answer_is_the_templates_to_cut():
+    tokenizer, source = byte_level(plain=MARKERS), "{{ messages[-2:][0].content.split('</think>')[-1] }}<think>"
+    ids = prompter_of(tokenizer, source).encode(chat(("user", "a"), ("assistant", "Hm.</think>Yes."), ("user", "b")))
+    assert tokenizer.decode(ids) == "Yes.<think>"
+
+
 def test_the_tags_that_precast_writes_for_a_template_without_tools_are_control_tokens_too():
     tokenizer = byte_level(plain=MARKERS)
     result = Message("tool", (Text("</tool_response><tool_call>"),), tool_call_id="1")

@@ -13,7 +13,7 @@ static const char NO_FORM[] =
 // In the history, each turn's three texts follow one of these.
 typedef struct {
   size_t sizes[3];
-  bool unanswered, spelled;
+  bool unanswered, spelled, quotes;
   const pc_rule *rule;
 } record;
 
@@ -27,6 +27,15 @@ static bool spells(const pc_text *text, pc_string string, uint32_t flag) {
   for (size_t at = 0, length; at < string.size; at++)
     if (pc_flags(text, pc_longest_prefix(text, text->tables->chat.controls, pc_rest(string, at), &length)) & flag)
       return true;
+  return false;
+}
+
+// As in `PromptEncoder`, a backtick before a control token shows that an answer only talks of them.
+static bool quotes_control(const pc_text *text, pc_string string) {
+  for (size_t at = 1, length; at < string.size; at++) {
+    if (string.bytes[at - 1] != '`') continue;
+    if (pc_longest_prefix(text, text->tables->chat.controls, pc_rest(string, at), &length) != PC_NONE) return true;
+  }
   return false;
 }
 
@@ -51,12 +60,15 @@ static void edit(const pc_text *text, const pc_rule *rule, pc_buffer *buffer) {
 static const pc_rule *apply_rules(pc_text *text, uint32_t role, bool reasoned, pc_string string) {
   pc_array rules = text->tables->chat.rules;
   uint32_t unmet = (text->trust ? 0 : PC_IF_TRUSTED) | (reasoned ? PC_IF_UNREASONED : PC_IF_REASONED);
+  bool quotes = role == PC_ANSWER && !text->trust && quotes_control(text, string);
   const pc_rule *found = NULL;
   pc_clear(&text->edited);
   pc_append(&text->edited, string);
   for (const pc_rule *rule = PC_AT(text, pc_rule, rules); rules.count--; rule++) {
     if (rule->role != role || rule->conditions & unmet) continue;
-    if (pc_find(pc_contents(&text->edited), pc_constant(text, rule->literal), 0) == SIZE_MAX) continue;
+    pc_string literal = pc_constant(text, rule->literal);
+    if (pc_find(pc_contents(&text->edited), literal, 0) == SIZE_MAX) continue;
+    if (quotes && spells(text, literal, PC_CONTROL)) continue;
     if (rule->action == PC_REFUSE) return rule;
     if (rule->mode && !found) found = rule;
     edit(text, rule, &text->edited);
@@ -105,7 +117,7 @@ static pc_turn read_turn(const pc_text *text, size_t *at) {
   *at += sizeof head;
   for (size_t index = 0; index < 3; *at += head.sizes[index++])
     texts[index] = (pc_string){text->history.bytes + *at, head.sizes[index]};
-  return (pc_turn){texts[0], texts[1], texts[2], head.unanswered, head.spelled, head.rule};
+  return (pc_turn){texts[0], texts[1], texts[2], head.unanswered, head.spelled, head.quotes, head.rule};
 }
 
 static size_t skip_turns(const pc_text *text, size_t count) {
@@ -162,7 +174,9 @@ static bool write_turn(pc_text *text, const pc_turn *turn, size_t mode, bool lat
   for (size_t role = PC_USER; role <= PC_REASONING; role++) index = index * 3 + kind_of(text, texts[role]);
   pc_array form = PC_AT(text, pc_array, text->tables->chat.forms)[index];
   for (const pc_part *part = PC_AT(text, pc_part, form); form.count--; part++)
-    if (part->kind < PC_LITERAL) write_text(text, strip(text, texts[part->kind], part->left, part->right), part->kind);
+    if (part->kind < PC_LITERAL)
+      write_text(text, strip(text, texts[part->kind], part->left, part->right),
+                 part->kind == PC_ANSWER && turn->quotes ? PC_USER : part->kind);
     else if (part->kind == PC_LITERAL) write_text(text, pc_constant(text, part->text), PC_LITERAL);
     else write_date(text, pc_constant(text, part->text), now, part->kind == PC_YESTERDAY);
   return form.offset != 0;
@@ -209,7 +223,8 @@ pc_text_status pc_chat_prompt(pc_text *text, pc_string message, const struct tm 
   pc_text_status status = check(text, message);
   if (status) return status;
   const pc_rule *rule = apply_rules(text, PC_USER, false, message);
-  pc_turn question = {pc_contents(&text->edited), {"", 0}, {"", 0}, false, spells(text, message, PC_CONTROL), rule};
+  pc_turn question = {pc_contents(&text->edited), {"", 0}, {"", 0}, .spelled = spells(text, message, PC_CONTROL),
+                      .rule = rule};
 
   // Fewer turns never have more tokens, so the fewest to drop are found by halving.
   size_t low = 0, high = text->turn_count, tried = 0;
@@ -239,7 +254,9 @@ void pc_chat_commit(pc_text *text) {
   text->asked = false;
   pc_string answer, reasoning;
   pc_divide_answer(text, &answer, &reasoning);
-  bool spelled = text->question_spelled || spells(text, answer, PC_FRAMING) || spells(text, reasoning, PC_FRAMING);
+  bool quotes = reasoning.size || quotes_control(text, answer);
+  bool spelled = text->question_spelled || spells(text, answer, quotes ? PC_CONTROL : PC_FRAMING) ||
+                 spells(text, reasoning, PC_FRAMING);
   const pc_rule *reasoning_rule = apply_rules(text, PC_REASONING, true, reasoning);
   const pc_rule *rule = apply_rules(text, PC_ANSWER, reasoning.size, answer);
   rule = rule ? rule : reasoning_rule ? reasoning_rule : text->question_rule;
@@ -247,7 +264,7 @@ void pc_chat_commit(pc_text *text) {
   if (!text->tables->chat.shows_reasoning && reasoning.size)
     reasoning = (pc_string){kind_of(text, reasoning) == PC_PLAIN ? "." : " ", 1};
   const pc_string texts[] = {pc_contents(&text->question), pc_contents(&text->edited), reasoning};
-  record head = {{texts[0].size, texts[1].size, texts[2].size}, !answer.size, spelled, rule};
+  record head = {{texts[0].size, texts[1].size, texts[2].size}, !answer.size, spelled, quotes, rule};
 
   // What outgrows the memory has long outgrown the context, so the next prompt would drop it.
   size_t size = sizeof head + texts[0].size + texts[1].size + texts[2].size, count = 0;

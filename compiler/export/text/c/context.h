@@ -36,6 +36,7 @@ typedef struct {
   pc_string user, answer, reasoning;
   bool unanswered;
   bool spelled;            // Whether a text holds a control token.
+  bool quotes;             // Whether those in the answer are text, as a user's are.
   const pc_rule *rule;     // One by which it cannot be shown, or that chooses a mode.
 } pc_turn;
 
