@@ -9,13 +9,21 @@ import msgspec
 
 from precast.compiler.checkpoints import is_gguf, is_hub_id, locate
 from precast.compiler.checkpoints.base import StoredTensor
-from precast.compiler.checkpoints.encoders import EncoderCheckpoint, encoder_file, find_encoder
+from precast.compiler.checkpoints.encoders import (
+    EncoderCheckpoint,
+    describe_encoder,
+    encoder_file,
+    find_encoder,
+    has_weights,
+    is_encoder,
+)
 from precast.compiler.checkpoints.gguf.checkpoint import GGUFCheckpoint
 from precast.compiler.checkpoints.gguf.hub import find_gguf
 from precast.compiler.checkpoints.gguf.names import list_names
 from precast.compiler.checkpoints.quantized.matrices import FP8_AS
-from precast.compiler.checkpoints.quantized.schemes import FP8, Scheme
+from precast.compiler.checkpoints.quantized.schemes import FP8, Scheme, read_scheme
 from precast.compiler.checkpoints.repository import LocalFolder, Repository, optional_json, read_json
+from precast.compiler.checkpoints.sentence import SentenceFiles
 from precast.compiler.checkpoints.transformers import Description, TransformersCheckpoint, refuse_other_things
 from precast.compiler.formats import BITS, FLOAT_TYPES, packed_size
 from precast.compiler.graph.encoding import CPU_CONTEXT
@@ -76,6 +84,10 @@ def estimate(source: str, revision: str | None = None) -> Estimate:
     found = locate(source, revision, SILENT)
     if isinstance(found, Path) and is_gguf(found):
         return _from_gguf(GGUFCheckpoint(found))
+    # A folder may hold no more than a config so far. On the hub, what is missing will stay so.
+    if isinstance(found, LocalFolder) and not has_weights(found):
+        refuse_other_things(found)
+        return _from_config(found, optional_json(found, "config.json"))
     if encoder := encoder_file(found) if isinstance(found, Path) else find_encoder(found):
         if isinstance(encoder, EncoderCheckpoint):
             dtype = _declared_type(encoder.config, "float32")
@@ -84,14 +96,15 @@ def estimate(source: str, revision: str | None = None) -> Estimate:
         return Estimate(encoder.repository.name, [f"It is a text encoder, whose operators are inside {encoder.file}."])
     assert not isinstance(found, Path)
     refuse_other_things(found)
-    # A folder may hold no more than a config so far. On the hub, what is missing will stay so.
-    if is_hub_id(source) or any(file.endswith((".safetensors", ".bin")) for file in found.files):
-        checkpoint = TransformersCheckpoint(found)
-        return msgspec.structs.replace(_from_config(found, checkpoint.config), notes=checkpoint.notes)
-    return _from_config(found, optional_json(found, "config.json"))
+    checkpoint = TransformersCheckpoint(found)
+    return msgspec.structs.replace(_from_config(found, checkpoint.config), notes=checkpoint.notes)
 
 
 def _from_config(repository: Repository, config: dict[str, Any]) -> Estimate:
+    if is_encoder(repository, config):
+        config, encoder, _ = describe_encoder(repository, SentenceFiles(repository), config)
+        scheme, dtype = read_scheme(repository, config), _declared_type(config, "float32")
+        return _from_declared(repository.name, [], config, encoder, scheme, dtype)
     description = Description(repository, config)
     model, dtype = description.survey.model, _declared_type(config, "bfloat16")
     return _from_declared(repository.name, description.notes, config, model, description.scheme, dtype)

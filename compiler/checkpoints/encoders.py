@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from msgspec.structs import replace
 
@@ -15,8 +15,12 @@ from precast.compiler.checkpoints.safetensors import SafetensorsFile
 from precast.compiler.checkpoints.sentence import MODULE_WEIGHTS, MODULES, SentenceFiles
 from precast.compiler.checkpoints.transformers import INDEX, READ_HERE, WHOLE, Safetensors, refuse_other_things
 from precast.models.config import ConfigError, is_whole
+from precast.models.recipe import Recipe
 from precast.runtime.bundle.manifest import Text
 from precast.runtime.errors import CompileError
+
+if TYPE_CHECKING:
+    from precast.models.layers.encoder import Encoder
 
 DEFAULT_CONTEXT = 512
 MAX_CONTEXT = 8192
@@ -34,19 +38,10 @@ class EncoderCheckpoint(Safetensors):
     """An encoder's safetensors, with those of its modules. Its config holds its recipe."""
 
     def __init__(self, repository: Repository) -> None:
-        # These take a second to import, which an ONNX model that is refused should not wait for.
-        from precast.models.encoders import survey_encoder
-
         refuse_other_things(repository)
         self._files = files = SentenceFiles(repository)
-        config = optional_json(repository, "config.json") | files.config_overrides()
-        try:
-            recipe = files.recipe(config, "ForSequenceClassification" in architectures(config))
-            _require_one_result(config, states_pooling=bool(files.pooling))
-            self.config = recipe.added_to(config)
-            self.model, unread = survey_encoder(self.config)
-        except ConfigError as error:
-            raise CompileError(f"Cannot compile {repository.name}. {error}") from None
+        config = optional_json(repository, "config.json")
+        self.config, self.model, unread = describe_encoder(repository, files, config)
         super().__init__(repository, read_scheme(repository, config))
         self.quantization = self.scheme.name if self.scheme and self.scheme.has_codes else None
         self.lowercases, self.encoder_text = files.lowercases, files.text()
@@ -56,7 +51,7 @@ class EncoderCheckpoint(Safetensors):
             self.notes.append(f"These fields of config.json are not read: {list_names(unread, 40)}.")
         if "adapter_config.json" in repository.files:
             self.notes.append(f"{self.name} has an adapter beside its weights, which is not applied. Merge it first.")
-        self._choose_template(scores=recipe.score is not None, by_logits="LogitScore" in files.kinds)
+        self._choose_template(scores=Recipe.of(self.config).score is not None, by_logits="LogitScore" in files.kinds)
 
     def _choose_template(self, scores: bool, by_logits: bool) -> None:
         chat = self.encoder_text.chat
@@ -87,6 +82,23 @@ class EncoderCheckpoint(Safetensors):
                 file = SafetensorsFile(self._repository.fetch(f"{folder}/{MODULE_WEIGHTS}"))
                 offers |= {f"{folder}/{name}": file.offer(name) for name in file.tensors}
         return offers
+
+
+def describe_encoder(
+    repository: Repository, files: SentenceFiles, config: dict[str, Any]
+) -> tuple[dict[str, Any], "Encoder", list[str]]:
+    """Return the config with its recipe, the model, and the fields that are not read. It needs no weights."""
+    # These take a second to import, which an ONNX model that is refused should not wait for.
+    from precast.models.encoders import survey_encoder
+
+    config = config | files.config_overrides()
+    try:
+        recipe = files.recipe(config, "ForSequenceClassification" in architectures(config))
+        _require_one_result(config, states_pooling=bool(files.pooling))
+        config = recipe.added_to(config)
+        return config, *survey_encoder(config)
+    except ConfigError as error:
+        raise CompileError(f"Cannot compile {repository.name}. {error}") from None
 
 
 def _bare(name: str) -> str:
@@ -169,7 +181,7 @@ def encoder_file(path: Path) -> EncoderRepository:
 def find_encoder(repository: Repository) -> EncoderCheckpoint | EncoderRepository | None:
     """Safetensors come first, unless they cannot be compiled or only the graph beside them can say how to pool."""
     graph = _find_graph(repository)
-    if "config.json" in repository.files and _is_encoder(repository, beside_graph=bool(graph)):
+    if (config := optional_json(repository, "config.json")) and is_encoder(repository, config, bool(graph)):
         try:
             return EncoderCheckpoint(repository)
         except CompileError:
@@ -180,8 +192,7 @@ def find_encoder(repository: Repository) -> EncoderCheckpoint | EncoderRepositor
     return graph
 
 
-def _is_encoder(repository: Repository, beside_graph: bool) -> bool:
-    config = optional_json(repository, "config.json")
+def is_encoder(repository: Repository, config: dict[str, Any], beside_graph: bool = False) -> bool:
     if beside_graph and not _has_safetensors(repository):
         return False
     if "ForSequenceClassification" in architectures(config) or holds(repository, "1_Pooling/config.json"):
@@ -194,6 +205,10 @@ def _is_encoder(repository: Repository, beside_graph: bool) -> bool:
 
 def _has_safetensors(repository: Repository) -> bool:
     return WHOLE in repository.files or INDEX in repository.files
+
+
+def has_weights(repository: Repository) -> bool:
+    return any(file.endswith((".safetensors", ".bin")) for file in repository.files) or bool(_graph_files(repository))
 
 
 def _graph_files(repository: Repository) -> list[str]:

@@ -40,3 +40,14 @@ def test_config_alone_is_enough_and_is_refused_as_a_compile_would_be(tmp_path):
     path.write_text(json.dumps(CONFIG | {"quantization_config": {"quant_method": "hqq"}}))
     with pytest.raises(CompileError, match="quantized with hqq"):
         estimate(str(path))
+
+
+def test_config_of_an_encoder_is_enough_too(tmp_path):
+    # That of BERT base, whose 109,482,240 parameters include a pooler of 590,592 that embeddings leave out.
+    config = {"model_type": "bert", "hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12}
+    config |= {"intermediate_size": 3072, "vocab_size": 30522, "max_position_embeddings": 512, "type_vocab_size": 2}
+    for name in ("config.json", "other.json"):
+        (tmp_path / name).write_text(json.dumps(config))
+    for source in (tmp_path, tmp_path / "config.json", tmp_path / "other.json"):
+        found = estimate(str(source))
+        assert (found.family, found.parameters, found.context) == ("bert", 109_482_240 - 590_592, 512)
