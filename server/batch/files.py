@@ -16,7 +16,7 @@ import msgspec
 from precast.runtime.errors import SettingsError
 from precast.server import limits
 
-LINE_CHARACTERS = limits.BODY_BYTES + 2**16
+LINE_CHARACTERS = limits.BODY_BYTES + limits.IMAGE_BYTES + 2**16
 """Room for the largest body that the server takes, and the fields around it."""
 
 _ID_PREFIX = "batch_req_1"

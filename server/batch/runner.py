@@ -67,10 +67,12 @@ class Runner:
 
         try:
             for line in lines:
+                held_bytes += len(line.data)
+                while running and held_bytes > HELD_BYTES:
+                    await advance()
                 held.append(asyncio.create_task(self._answer(line)))
                 running[held[-1]] = len(line.data)
-                held_bytes += len(line.data)
-                while len(running) >= RUNNING_LINES or len(held) >= HELD_LINES or held_bytes >= HELD_BYTES:
+                while len(running) >= RUNNING_LINES or len(held) >= HELD_LINES:
                     await advance()
             while running:
                 await advance()
@@ -117,7 +119,8 @@ class Runner:
 
 def _read_request(line: Line) -> _Request:
     if line.too_long:
-        raise _BadLineError("request_too_large", f"has a body past the limit of {limits.BODY_BYTES:,} bytes.")
+        most = f"{limits.BODY_BYTES:,} bytes, and {limits.IMAGE_BYTES:,} more of images"
+        raise _BadLineError("request_too_large", f"has a body past the limit of {most}.")
     try:
         request = msgspec.json.decode(line.data, type=_Request)
     except msgspec.ValidationError as error:

@@ -1,4 +1,5 @@
 import asyncio
+import base64
 import fcntl
 import json
 import signal
@@ -16,6 +17,7 @@ from precast.runtime.request import Sampling
 from precast.server.batch import files, runner
 from precast.server.served import ServedModel
 from support.encoders import export_bundle
+from support.seeing import file_of, picture
 from support.serving import HELLO, ScriptedModel, precast_with_step, wait_until
 
 TOOL = {"name": "f", "parameters": {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}}
@@ -93,6 +95,15 @@ def test_an_encoder_answers_embeddings(batch):
         reply = CreateEmbeddingResponse.model_validate(vectors["response"]["body"])
         assert [each.embedding for each in reply.data] == model.embed(["a cat", "a dog"]).tolist()
     assert chat["response"]["status_code"] == 400
+
+
+def test_photos_have_the_room_that_the_server_gives_them(batch, seeing_bundle):
+    # Bytes after a PNG's end are ignored.
+    url = base64.b64encode(file_of(picture(1, 20, 20)) + bytes(10 << 20)).decode()
+    content = [{"type": "image_url", "image_url": {"url": url}}]
+    photo = line("photo", messages=[{"role": "user", "content": content}], max_tokens=1)
+    assert batch([photo], model=seeing_bundle("smolvlm")).exit_code == 0
+    assert [each["response"]["status_code"] for each in results(batch)] == [200]
 
 
 def test_a_bad_line_fails_alone(batch, monkeypatch):
