@@ -15,7 +15,7 @@ import threading
 from collections import deque
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from io import BufferedIOBase
 from typing import Any
 
@@ -30,6 +30,10 @@ GRAMMAR_SECONDS = 5.0
 SECONDS_PER_TOKEN = 0.1
 """What each token gives back of that."""
 GRAMMAR_MEMORY = 192 * 2**20
+TRIAL_SECONDS, TRIAL_MEMORY = 0.5, 16 * 2**20
+"""What any number of calls may each spend at once, up to the first mask. One that needs more starts again, in turn."""
+MOST_COSTLY = 2
+"""Of calls that compile with the whole budget at once."""
 MOST_WORKERS = 128
 """As many as can have a place in the batch. Further calls wait, as they would for that place."""
 
@@ -71,6 +75,7 @@ class Workers:
     def __init__(self, tokenizer_json: str, stop_tokens: Sequence[int]) -> None:
         self.lock = threading.Lock()
         self.by_call: dict[Hashable, _Worker] = {}
+        self.costly_turns = threading.Semaphore(MOST_COSTLY)
         self._forker = _Forker((tokenizer_json, stop_tokens))
         self._waiting: deque[_Worker] = deque()
         self._threads = 0
@@ -115,6 +120,8 @@ class _Worker:
         self._request = request
         self._questions: queue.SimpleQueue[_Question | None] = queue.SimpleQueue()
         self._connection: socket.socket | None = None
+        self._pending: _Question | None = None
+        self._compiled = False
 
     def ask(self, number: int, tokens: Sequence[int] | None) -> "Future[Answer]":
         self._questions.put((number, tokens, answer := Future[Answer]()))
@@ -136,10 +143,20 @@ class _Worker:
 
     def run(self, forker: "_Forker") -> None:
         """Have each question answered. Once the process has gone, the answer is why."""
+        failure = self._converse(forker, None)
+        if failure and not self._compiled:
+            with ExitStack() as turn:
+                turn.enter_context(self._workers.costly_turns)
+                failure = self._converse(forker, turn)
+        while failure and self.guides and (question := self._pending or self._questions.get()):
+            question[2].set_result(failure)
+            self._pending = None
+
+    def _converse(self, forker: "_Forker", turn: ExitStack | None) -> PrecastError | None:
+        """Return why the process went early, if it did. It is on trial, unless it has a `turn` until its first mask."""
         if not self.guides:
-            return
+            return None
         failure: PrecastError = GenerationError("No process could be started for the grammar. Try again.")
-        question: _Question | None = None
         with suppress(OSError, EOFError, pickle.UnpicklingError), forker.fork() as connection:
             with self._workers.lock:
                 self._connection = connection
@@ -152,18 +169,21 @@ class _Worker:
                         f"The schema, regex or grammar needs more than {GRAMMAR_SECONDS:g} s of processor time or "
                         f"{GRAMMAR_MEMORY >> 20} MiB of memory. Simplify it, or ask for fewer answers."
                     )
-                    if self.guides:
-                        send(stream, (constraint, self._request.stop_token_ids))
-                    while question := self._questions.get():
+                    if not self.guides:
+                        return None
+                    send(stream, (constraint, self._request.stop_token_ids, turn is None))
+                    while question := self._pending or self._questions.get():
+                        self._pending = question
                         send(stream, question[:2])
                         question[2].set_result(pickle.load(stream))
-                    return
+                        self._pending, self._compiled = None, True
+                        if turn:
+                            turn.close()
+                    return None
             finally:
                 with self._workers.lock:
                     self._connection = None
-        while self.guides and (question := question or self._questions.get()):
-            question[2].set_result(failure)
-            question = None
+        return failure
 
 
 class _Forker:

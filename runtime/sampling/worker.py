@@ -7,6 +7,7 @@ memory or stack runs out. So the system enforces the budget, by ending the proce
 import gc
 import os
 import pickle
+import resource
 import select
 import signal
 import socket
@@ -22,7 +23,15 @@ from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.errors import RequestError
 from precast.runtime.host.resources import limit_memory, return_freed_memory
 from precast.runtime.sampling.grammar import Guides
-from precast.runtime.sampling.remote import GRAMMAR_MEMORY, GRAMMAR_SECONDS, SECONDS_PER_TOKEN, Answer, send
+from precast.runtime.sampling.remote import (
+    GRAMMAR_MEMORY,
+    GRAMMAR_SECONDS,
+    SECONDS_PER_TOKEN,
+    TRIAL_MEMORY,
+    TRIAL_SECONDS,
+    Answer,
+    send,
+)
 from precast.runtime.sampling.sampler import Guide
 
 _STACK = 64 * 2**20
@@ -88,10 +97,18 @@ def _allow_time(seconds: float) -> None:
     signal.setitimer(signal.ITIMER_PROF, min(GRAMMAR_SECONDS, left + seconds))
 
 
+def _withhold_memory(size: int) -> None:
+    """Keep back some of what `limit_memory` allowed, where it could set a limit."""
+    _, most = resource.getrlimit(resource.RLIMIT_AS)
+    if most != resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_AS, (max(most - size, 0), most))
+
+
 def _answer(guides: Guides, stream: BufferedIOBase) -> None:
     send(stream, None)
-    constraint, stop_token_ids = pickle.load(stream)
-    _allow_time(GRAMMAR_SECONDS)
+    constraint, stop_token_ids, on_trial = pickle.load(stream)
+    _allow_time(TRIAL_SECONDS if on_trial else GRAMMAR_SECONDS)
+    _withhold_memory(GRAMMAR_MEMORY - TRIAL_MEMORY if on_trial else 0)
     start: Callable[[], Guide] | RequestError
     try:
         start = guides.compile(constraint, stop_token_ids)
@@ -114,6 +131,10 @@ def _answer(guides: Guides, stream: BufferedIOBase) -> None:
                 answer = None if (allowed := guide.allowed()) is None else np.packbits(allowed)
             except RequestError as error:
                 answer = error
+        if on_trial:
+            on_trial = False
+            _allow_time(GRAMMAR_SECONDS - TRIAL_SECONDS)
+            _withhold_memory(0)
         send(stream, answer)
 
 

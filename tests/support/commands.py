@@ -1,5 +1,6 @@
 """Running `precast` as a user does, in a process of its own."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -50,6 +51,20 @@ def fuzz(*command, runs, **options):
 def with_fixed_addresses(*command):
     """Sanitizers older than the kernel can fail on its wider randomization."""
     return "setarch", "--addr-no-randomize", *command
+
+
+def process_state(pid):
+    """Return the fields of a process that follow its name: its state, its parent's id, and so on."""
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+
+
+def children_of(parent):
+    found = []
+    for folder in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if int(process_state(folder.name)[1]) == parent:
+                found.append(int(folder.name))
+    return found
 
 
 def require(present, remedy):

@@ -8,9 +8,11 @@ import resource
 import signal
 import subprocess
 import sys
+import threading
 import time
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -21,9 +23,12 @@ from precast.runtime.errors import RequestError
 from precast.runtime.request import Constraint, Sampling
 from precast.runtime.sampling import remote
 from precast.runtime.settings import EngineSettings
+from support.commands import children_of
 from support.fake_model import bits, request_for
 
 TOWER = "((a{1000}){1000}){1000}"
+COSTLY = "(a{1000}){100}"
+"""It needs more than a trial allows, and less than the whole budget."""
 DOUBLINGS = "".join(f"x{level}: x{level + 1} x{level + 1}\n" for level in range(40))
 
 
@@ -61,12 +66,8 @@ def endings(results, count):
 
 def workers(engine):
     """The ids of the processes that hold a grammar."""
-    found, forker = [], engine._grammars._forker._process
-    for file in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            if forker and int(file.read_text().rpartition(")")[2].split()[1]) == forker.pid:
-                found.append(int(file.parent.name))
-    return found
+    forker = engine._grammars._forker._process
+    return children_of(forker.pid) if forker else []
 
 
 def wait_until(condition):
@@ -200,6 +201,19 @@ def test_calls_past_the_number_of_processes_take_turns(engine, monkeypatch):
     results, cancels = submit(engine, [matching("[a-z]{5}", call=call) for call in range(4)])
     cancels[2]()
     assert [index for index, _ in endings(results, 3)] == [0, 1, 3]
+
+
+def test_costly_grammars_take_turns_and_a_cheap_one_needs_none(engine, monkeypatch):
+    monkeypatch.setattr(engine._grammars, "costly_turns", turns := mock.MagicMock(wraps=threading.Semaphore(0)))
+    turns.__enter__ = lambda _: turns.acquire()
+    turns.__exit__ = lambda *_: turns.release()
+    results, _ = submit(engine, [matching(TOWER, call=1), matching(COSTLY, call=2, max_tokens=3)])
+    wait_until(lambda: turns.acquire.call_count == 2)
+    assert text(engine, ask(engine, matching("abc"))) == "abc"
+    assert results.empty()
+    turns.release()
+    ended = dict(endings(results, 2))
+    assert (type(ended[0]), ended[1].finish) == (RequestError, "length")
 
 
 def test_a_requests_own_stop_token_may_end_only_a_whole_answer(engine):
