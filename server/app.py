@@ -14,6 +14,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from precast.runtime.errors import RequestError
 from precast.server.errors import ApiError, json_response
 from precast.server.http.access import Access, Guard
 from precast.server.http.endpoint import Endpoint, Post, Service, require_health
@@ -80,6 +81,10 @@ def create_app(registry: Registry, queue: RequestQueue, access: Access) -> Starl
         return [entry.running.engine for entry in registry.entries if entry.running]
 
     async def health(request: Request) -> Response:
+        if registry.lone and registry.lone.error:
+            # It is tried again here, since a failing check keeps away the request that would.
+            async with registry.use(registry.choose(None)):
+                pass
         if registry.lone and registry.lone.running:
             require_health(registry.lone.running.engine)
         if queue.draining:
@@ -128,9 +133,8 @@ def create_app(registry: Registry, queue: RequestQueue, access: Access) -> Starl
         options = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"], "expose_headers": ["Retry-After"]}
         middleware.append(Middleware(CORSMiddleware, access.origins, allow_private_network=True, **options))  # type: ignore[arg-type]
     middleware.append(Middleware(Guard, access, {"/health", *_PAGE_FILES}))
-    return Starlette(
-        routes=routes, middleware=middleware, exception_handlers={HTTPException: _refuse, ApiError: _refuse}
-    )
+    refusals = dict.fromkeys([HTTPException, ApiError, RequestError], _refuse)
+    return Starlette(routes=routes, middleware=middleware, exception_handlers=refusals)
 
 
 def _describe(choice: Choice, created: int) -> Document:

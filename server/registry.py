@@ -122,8 +122,9 @@ class Registry:
 
     def find(self, name: str) -> Choice:
         """Return what a name selects. It is only ever looked up, so no client can have a path or a hub id opened."""
-        if choice := self._by_name.get(name) or self._by_name.get(name.removesuffix(DEFAULT_TAG)):
-            return choice
+        for spelling in (name, name.removesuffix(DEFAULT_TAG), name + DEFAULT_TAG):
+            if choice := self._by_name.get(spelling):
+                return choice
         message = f"There is no model {name[:200]!r}. This server has {_listed(self.choices)}."
         raise ApiError(404, message, code="model_not_found", field="model")
 
@@ -203,15 +204,19 @@ class Registry:
 
     def _in_the_way_of(self, wanted: Entry, gone: Sequence[Entry]) -> list[Entry]:
         """Return the models to unload for another: idle ones before busy ones, and the least recently used first."""
-        assert wanted.loader
-        rivals = {
-            entry: entry.loader
-            for entry in sorted(self._loaded(), key=lambda entry: (not entry.idle, entry.last_used))
-            if entry.loader and entry not in gone and wanted.loader.shares_memory_with(entry.loader)
-        }
-        loaders = list(rivals.values())
-        count = next((at for at in range(len(loaders)) if wanted.loader.fits_beside(loaders[at:])), len(loaders))
-        return list(rivals)[:count]
+        loader = wanted.loader
+        assert loader
+        # A model that is leaving stays chosen, although each request that it ends makes it the last used.
+        order = sorted(self._loaded(), key=lambda entry: (not entry.idle, entry not in self._leaving, entry.last_used))
+        staying: list[Loader] = []
+        leaving: list[Entry] = []
+        for entry in reversed(order):
+            if entry.loader and entry not in gone and loader.shares_memory_with(entry.loader):
+                if loader.fits_beside([*staying, entry.loader]):
+                    staying.append(entry.loader)
+                else:
+                    leaving.insert(0, entry)
+        return leaving
 
     def _start(self, change: Coroutine[None, None, None]) -> None:
         def finish(task: asyncio.Task[None]) -> None:

@@ -20,6 +20,7 @@ class Unit:
     def __init__(self, name, log):
         self.name, self.log, self.broken, self.gate = name, log, False, threading.Event()
         self.model = ServedModel(name=name, tokenizer=None, prompter=None, context=9, default_sampling=Sampling())
+        self.size = 1
         self.gate.set()
 
     def check(self):
@@ -35,7 +36,7 @@ class Unit:
         self.log.append(f"-{self.name}")
 
     def fits_beside(self, others):
-        return len(others) < 2
+        return sum(each.size for each in (self, *others)) <= 2
 
     def shares_memory_with(self, other):
         return True
@@ -88,6 +89,35 @@ def test_where_all_are_busy_one_finishes_its_requests_and_takes_no_more():
         await second.aclose()
 
     assert play(scene) == "+a +b -a +c -c +a"
+
+
+def test_model_that_is_to_leave_stays_chosen_while_its_requests_end():
+    async def scene(models):
+        first, second, other = [await models.hold(name) for name in "aab"]
+        models.a.last_used = 0
+        waiting, late = asyncio.create_task(models.ask("c")), asyncio.create_task(models.hold("a"))
+        await asyncio.sleep(0)
+        await first.aclose()
+        assert len(models.a.users) == 1
+        await second.aclose()
+        await waiting
+        await (await late).aclose()
+        await other.aclose()
+
+    assert play(scene) == "+a +b -a +c -c +a"
+
+
+def test_small_model_stays_where_a_large_one_must_go_anyway():
+    async def scene(models):
+        models.a.loader.size, models.b.loader.size, models.c.loader.size = 0.25, 1.5, 1.5
+        await models.ask("abca")
+
+    assert play(scene) == "+a +b -b +c"
+
+
+def test_latest_may_be_left_out_or_added():
+    models = Registry([Entry(card=Unit(name, []).model.card) for name in ("a:latest", "b")])
+    assert [models.find(name).name for name in ("a", "a:latest", "b", "b:latest")] == ["a:latest"] * 2 + ["b"] * 2
 
 
 def test_hang_up_of_the_only_waiter_frees_the_model_that_was_to_leave():

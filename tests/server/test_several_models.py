@@ -10,6 +10,7 @@ import openai
 import pytest
 
 from support import swapping
+from support.commands import children_of
 from support.encoders import export_bundle
 from support.serving import HELLO, serve_process, wait_until
 
@@ -49,6 +50,7 @@ def test_what_was_typed_selects_a_model_and_so_does_a_route_that_only_one_can_an
     for name in (str(server.folder / "a=b"), None):
         assert server.post("/v1/chat/completions", model=name, messages=HELLO, max_tokens=1)["model"] == "tiny"
     assert "Name a model" in server.http.post("/tokenize", json={"content": "a"}).text
+    assert "Name a model" in server.http.get("/tokenizer_info").text
 
 
 def test_name_that_the_operator_did_not_give_is_not_found_even_if_it_is_a_bundle(server, tiny_bundle):
@@ -110,6 +112,17 @@ def test_damaged_model_fails_its_own_requests_until_it_is_mended(server, tiny_bu
     assert server.post("/v1/completions", model="damaged", prompt="a")["model"] == "damaged"
 
 
+def test_health_fails_while_a_lone_model_cannot_load_and_returns_with_no_request(tiny_bundle, tmp_path):
+    bundle = shutil.copytree(tiny_bundle(), tmp_path / "tiny")
+    with serve_process(tmp_path, bundle, "--keep-alive=0", "--threads=1") as server:
+        wait_until(lambda: "Unloaded tiny" in server.log.read_text())
+        away = bundle.rename(tmp_path / "away")
+        assert server.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
+        assert server.http.get("/health").status_code == 503
+        away.rename(bundle)
+        assert server.http.get("/health").status_code == 200
+
+
 def test_with_no_model_the_cached_bundles_that_open_are_offered(tiny_bundle, tmp_path):
     for bundle in (tiny_bundle(), tiny_bundle("q4")):
         shutil.copytree(bundle, tmp_path / bundle.name)
@@ -128,7 +141,7 @@ def test_quiet_model_gives_back_its_mappings_and_its_grammar_process(tiny_bundle
         for unloads in (1, 2):
             wait_until(lambda unloads=unloads: server.log.read_text().count("Unloaded tiny") == unloads)
             assert tiny_bundle().name not in (process / "maps").read_text()
-            assert not any(file.read_text() for file in process.glob("task/*/children"))
+            assert not children_of(server.process.pid)
             assert server.post("/v1/completions", model="any", prompt="a", regex="yes")["choices"][0]["text"] == "yes"
 
 
