@@ -25,7 +25,7 @@ class VariableCommand(click.Command):
             parameter.envvar = "PRECAST_" + key_of(parameter).upper().replace("-", "_")
             if _repeats(parameter):
                 parameter.type = copy.copy(parameter.type)
-                parameter.type.envvar_list_splitter = ","  # type: ignore[misc]
+                parameter.type.split_envvar_value = _split  # type: ignore[method-assign]
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
@@ -84,6 +84,10 @@ def read_table(
 def path_from(folder: Path, word: str, certain: bool = False) -> str:
     path = folder / os.path.expanduser(word)  # noqa: PTH111 (Path's method raises on an unknown user)
     return str(path) if certain or os.path.exists(path) else word  # noqa: PTH110
+
+
+def _split(rv: str) -> list[str]:
+    return [each.strip() for each in rv.split(",")]
 
 
 def _repeats(parameter: click.Parameter) -> bool:

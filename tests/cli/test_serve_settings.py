@@ -21,7 +21,7 @@ def test_flag_beats_variable_which_beats_the_file(tmp_path, monkeypatch):
     (config := tmp_path / "a.toml").write_text(
         'port = 1\nmax-queue = 1\ntop_k = 1\nspeculation = false\nmlock = true\nprompt-cache = "pages"'
     )
-    variables = {"CONFIG": config, "PORT": 2, "MAX_QUEUE": 2, "ALLOW_HOST": "a,b", "MODELS": "my model,b=c"}
+    variables = {"CONFIG": config, "PORT": 2, "MAX_QUEUE": 2, "ALLOW_HOST": "a,b", "MODELS": "my model, b=c"}
     for name, value in variables.items():
         monkeypatch.setenv(f"PRECAST_{name}", str(value))
     expected = {"port": 3, "max_queue": 2, "top_k": 1, "speculation": False, "mlock": True, "allow_host": ("a", "b")}
