@@ -4,6 +4,7 @@ import re
 from array import array
 from collections import Counter
 from collections.abc import Callable
+from functools import lru_cache
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -89,7 +90,10 @@ class _Dry:
         allowed, last_n = self._sampling.dry_allowed_length, self._sampling.dry_penalty_last_n
         window = len(tokens) if last_n < 0 else min(len(tokens), last_n)
         recent = np.array(tokens, np.int32)[::-1].copy()
-        self._measure(recent)
+        if len(self._repeats):
+            self._repeats = _measure(recent, self._repeats, self._longest)
+        else:
+            self._repeats = _measure_prompt(recent.tobytes(), self._longest)
         distances = np.flatnonzero(self._repeats[:window] >= allowed)
         if not len(distances):
             return b""
@@ -106,20 +110,6 @@ class _Dry:
         ids = ids[self._breaking[ids] == 0]
         return edits(ids, addends=-np.minimum(self._penalties[longest[ids] - allowed], _LARGEST_PENALTY))
 
-    def _measure(self, recent: NDArray[np.int32]) -> None:
-        """Bring `_repeats` up to date with the history, which is given newest first."""
-        size, known = len(recent), self._repeats
-        repeats, same = np.zeros(size, np.int16), np.ones(size, np.bool_)
-        same[0] = False
-        for back in range(min(size - len(known), self._longest)):
-            same[size - back :] = False
-            same[: size - back] &= recent[back:] == recent[back]
-            if not same.any():
-                break
-            repeats += same
-        repeats[: len(known)] += known * same[: len(known)]
-        self._repeats = np.minimum(repeats, self._longest)
-
     def _unbroken(self, tokens: "array[int]", most: int) -> int:
         """Count the last tokens, up to `most`, that follow the one in which a breaker last ended."""
         reach = most + max(map(len, self._breakers), default=0)
@@ -130,3 +120,24 @@ class _Dry:
             return most
         ends_of_tokens = np.cumsum(list(map(len, pieces)))
         return min(most, len(pieces) - 1 - int(ends_of_tokens.searchsorted(max(ends))))
+
+
+@lru_cache(maxsize=1)
+def _measure_prompt(recent: bytes, longest: int) -> NDArray[np.int16]:
+    """It may take a pass for each token of the longest repeat, so the choices of a call share it."""
+    return _measure(np.frombuffer(recent, np.int32), np.zeros(0, np.int16), longest)
+
+
+def _measure(recent: NDArray[np.int32], known: NDArray[np.int16], longest: int) -> NDArray[np.int16]:
+    """Return the repeats of a history, which is given newest first, from those `known` when it was shorter."""
+    size = len(recent)
+    repeats, same = np.zeros(size, np.int16), np.ones(size, np.bool_)
+    same[0] = False
+    for back in range(min(size - len(known), longest)):
+        same[size - back :] = False
+        same[: size - back] &= recent[back:] == recent[back]
+        if not same.any():
+            break
+        repeats += same
+    repeats[: len(known)] += known * same[: len(known)]
+    return np.minimum(repeats, longest)

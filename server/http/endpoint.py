@@ -37,6 +37,8 @@ _SLICE_BYTES = 2**17
 """How much of a reply is made and sent before other requests get their turn."""
 _LARGE_BYTES = 2**19
 """Of a body and its reply, from which on the request leaves memory worth returning."""
+_LONG_PROMPT = 1024
+"""Handing a prompt to the engine takes the event loop a pass over its tokens. After this many, others get a turn."""
 _LOGPROB_BYTES = 64
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
@@ -264,9 +266,13 @@ async def _read_tokens(
         except Exception as error:
             await queue.put((answer, error))
 
-    unfinished = {answer: asyncio.create_task(forward(answer)) for answer in answers}
+    unfinished: dict[Answer, asyncio.Task[None]] = {}
     ticker = asyncio.create_task(tick())
     try:
+        for answer in answers:
+            unfinished[answer] = asyncio.create_task(forward(answer))
+            if len(answer.request.prompt) > _LONG_PROMPT:
+                await asyncio.sleep(0)
         while unfinished:
             if (arrival := await queue.get()) is None:
                 yield None
