@@ -20,6 +20,7 @@ REPLY_BYTES = 2**23
 """A reply can be far longer than its text: a link is defined once and used anywhere, and a table fills its rows."""
 
 _LONGEST_LANGUAGE = 40
+_REPEAT_SECONDS = 0.05
 _LARGE_SECONDS = 0.1
 """A text that took this long leaves memory worth returning."""
 _TOO_COMPLEX = {"error": "This Markdown is nested too deeply, or expands to too much."}
@@ -53,7 +54,8 @@ def render(text: str) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _within(seconds: float) -> Iterator[None]:
-    signal.setitimer(signal.ITIMER_PROF, seconds)
+    # It repeats, since Python swallows an exception that is raised in a finalizer or a callback of the collector.
+    signal.setitimer(signal.ITIMER_PROF, seconds, _REPEAT_SECONDS)
     try:
         yield
     finally:

@@ -10,6 +10,7 @@ import pytest
 from precast.server import limits
 from precast.server.markdown import worker
 from precast.server.markdown.highlighting import highlighted
+from support.commands import children_of
 from support.serving import serve_scripted, wait_until
 
 
@@ -73,15 +74,12 @@ def test_slow_highlighting_leaves_code_plain_and_slow_parsing_is_refused(monkeyp
         signal.signal(signal.SIGPROF, previous)
 
 
-@pytest.mark.skipif(not Path("/proc/thread-self/children").exists(), reason="This reads /proc.")
+@pytest.mark.skipif(not Path("/proc/self/stat").exists(), reason="This reads /proc.")
 def test_process_that_died_is_replaced():
-    def children():
-        return {int(each) for file in Path("/proc/self/task").glob("*/children") for each in file.read_text().split()}
-
     with serve_scripted() as server:
-        before = children()
+        before = set(children_of(os.getpid()))
         blocks(server, "a")
-        (child,) = children() - before
+        (child,) = set(children_of(os.getpid())) - before
         os.kill(child, signal.SIGKILL)
         os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)
         assert blocks(server, "b") == [["p", {}, "b"]]
