@@ -60,15 +60,19 @@ def test_a_second_adapter_is_refused_rather_than_dropped():
 
 
 def test_terminating_a_compile_on_demand_leaves_the_cache_empty(tiny_checkpoint, tmp_path):
-    environment = os.environ | {"PRECAST_CACHE": str(tmp_path)}
+    # The compiler is held as it begins to write the weights.
+    hook = "lambda event, given: event == 'open' and str(given[0]).endswith('weights.safetensors') and time.sleep(600)"
+    (tmp_path / "sitecustomize.py").write_text(f"import sys, time; sys.addaudithook({hook})")
+    environment = os.environ | {"PRECAST_CACHE": str(tmp_path / "cache"), "PYTHONPATH": str(tmp_path)}
     command = [*PRECAST, "run", tiny_checkpoint(), "Hello"]
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
         assert process.stderr.readline().startswith("Compiling")
+        assert process.stderr.readline().startswith("Encoding")
         process.terminate()
         # The pipe closes only once the child has ended too.
         assert process.stderr.read().strip() == ""
     assert process.returncode == 130
-    assert list(tmp_path.iterdir()) == []
+    assert list((tmp_path / "cache").iterdir()) == []
 
 
 def test_flags_that_a_bundle_cannot_honour_are_refused(bundle):

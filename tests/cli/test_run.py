@@ -12,7 +12,8 @@ from click.testing import CliRunner
 
 from precast.cli.main import main
 from precast.runtime import Model
-from support.commands import PRECAST, output_of
+from support.commands import PRECAST, output_of, process_state
+from support.serving import wait_until
 
 FLAGS = ("--seed", "3", "--max-tokens", "12")
 OPTIONS = {"seed": 3, "max_tokens": 12, "temperature": 0.6}
@@ -111,7 +112,7 @@ def test_on_a_terminal_the_repl_outlives_errors_and_ctrl_c_and_prints_no_control
         assert b"\\x" in answer
         assert not re.search(rb"[\x00-\x08\x0e-\x1f]", answer)
         # Python's readline notices a signal only while it waits for a key.
-        time.sleep(0.5)
+        wait_until(lambda: all(time.sleep(0.05) or process_state(process.pid)[0] == "S" for _ in range(10)))
         process.send_signal(signal.SIGINT)
         read_to_prompt()
         os.write(ours, b"/exit\n")

@@ -75,7 +75,9 @@ def stream_through_signals(server, path, body, signals):
 
 
 def test_sigterm_stops_admitting_and_lets_streams_finish(tiny_bundle, tmp_path):
-    with serve_process(tmp_path, tiny_bundle(), "--no-speculation", command=SLOW) as server:
+    log = f"open({str(tmp_path / 'server.log')!r}).read()"
+    held = precast_with_step(f"while self.generated_tokens > 30 and 'Stopping' not in {log}: time.sleep(0.02)")
+    with serve_process(tmp_path, tiny_bundle(), "--no-speculation", command=held) as server:
         refused = []
 
         def try_to_connect():

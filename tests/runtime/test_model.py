@@ -143,16 +143,16 @@ def test_mistakes_are_refused_before_any_work(model, tmp_path):
 
 
 def test_a_model_stops_its_thread_when_closed_or_dropped(tiny_bundle):
-    before = threading.active_count()
+    before = set(threading.enumerate())
     with Model(tiny_bundle()) as model:
-        assert threading.active_count() == before + 1
+        assert len(set(threading.enumerate()) - before) == 1
     with pytest.raises(GenerationError, match="closed"):
         model.generate("one")
     stream = Model(tiny_bundle()).stream("one", **FEW)
     gc.collect()
     assert "".join(stream)
     del stream
-    assert threading.active_count() == before
+    assert set(threading.enumerate()) <= before
 
 
 def test_python_exits_cleanly_in_the_middle_of_an_answer_and_never_imports_tvm(tiny_bundle):

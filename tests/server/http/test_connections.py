@@ -68,7 +68,13 @@ def test_more_idle_connections_than_descriptors_shut_nobody_out(tiny_bundle, tmp
 
 
 def test_whole_reply_that_is_not_read_is_not_made_and_is_dropped(scripted, monkeypatch):
-    monkeypatch.setattr(limits, "STALL_SECONDS", 0.5)
+    async def read_body(*arguments, read=endpoint.Endpoint._read_body):
+        # Only now, since it limits the reading of a body too.
+        body = await read(*arguments)
+        monkeypatch.setattr(limits, "STALL_SECONDS", 0.5)
+        return body
+
+    monkeypatch.setattr(endpoint.Endpoint, "_read_body", read_body)
     dropped = scripted.metric("precast_http_requests_total", status="499")
     body = {"content": "\x01" * 2**20, "with_pieces": True}
     tracemalloc.start()

@@ -78,9 +78,7 @@ def _build_kernels(source, output):
 def cuda_environment():
     """Build NVIDIA's stand-ins, and return the variables that give them to another process."""
     driver = _build(folder() / "libcuda.so.1", "-O1", HERE / "driver.cpp", "-Wl,-soname,libcuda.so.1", "-ldl")
-    versions = folder() / "versions"
-    versions.write_text("libcudart.so.13 { global: cuda*; local: *; };")
-    linking = f"-Wl,-soname,libcudart.so.13,--version-script={versions}"
+    linking = f"-Wl,-soname,libcudart.so.13,--version-script={HERE / 'runtime.map'}"
     _build(folder() / "libcudart.so.13", "-O1", HERE / "runtime.cpp", driver, linking)
     return {"LD_LIBRARY_PATH": str(folder()), "EMULATED_KERNELS": str(folder())}
 
