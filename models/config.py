@@ -10,6 +10,9 @@ LONG_CONTEXT = "precast_long_context"
 IMAGES = "precast_images"
 """A field of our own, with the tower's `model_type` and its image processor's config. Without it, only text is read."""
 
+TOWER_MODULES = r"visual|(?:vision|audio)_\w+|embed_(?:vision|audio)|multi_modal_projector|connector"
+"""A pattern for the modules that are no part of the text model."""
+
 _NUMBERS = (int, float)
 
 _LARGEST = {

@@ -20,6 +20,7 @@ from precast.compiler.checkpoints.safetensors import SafetensorsFile
 from precast.compiler.checkpoints.tokenizer import SavedTokenizer
 from precast.compiler.checkpoints.transformers import describe_unapplied
 from precast.compiler.progress import SILENT, Progress
+from precast.models.config import TOWER_MODULES
 from precast.runtime.bundle.manifest import Text
 from precast.runtime.errors import CompileError
 
@@ -55,7 +56,7 @@ _ROLES = {
     "bias": "bias",
 }
 _NAME = re.compile(rf"base_model\.model\.(.+?)\.({'|'.join(map(re.escape, _ROLES))})")
-_VISION = re.compile(r"\b(vision_tower|multi_modal_projector)\.")
+_VISION = re.compile(rf"\b({TOWER_MODULES})\.")
 
 
 class Adapter:
@@ -183,6 +184,9 @@ class MergedCheckpoint:
         )
         self.notes = [note for note in base.notes if note != describe_unapplied(adapter.repository)]
         self.notes += notes
+        if adapter.skipped:
+            changes = f"The adapter also changes {adapter.skipped[0]}, so the bundle reads only text."
+            self.notes.append(f"{changes} For images, merge it with PEFT's merge_and_unload(), and compile that.")
         self._unties = EMBEDDING in adapter.parts or HEAD in adapter.parts
         if self._unties:
             self._untie()

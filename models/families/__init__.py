@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from precast.models.config import ConfigError, ConfigFields
+from precast.models.config import TOWER_MODULES, ConfigError, ConfigFields
 from precast.models.gguf import GGUFForm
 from precast.models.layers.decoder import Decoder
 
@@ -36,7 +36,7 @@ INERT_FIELDS = re.compile(
     r"|rope_theta|(use_)?sliding_window|max_window_layers|no_rope_layer_interval|full_attention_interval|mtp_.*"
 )
 _INERT_TENSORS = re.compile(r"\binv_freq$|\bposition_ids$|^(model\.)?mtp[._]")
-_TOWERS = re.compile(r"^(model\.)?(visual|(vision|audio)_\w+|embed_(vision|audio)|multi_modal_projector|connector)\.")
+_TOWERS = re.compile(rf"^(model\.)?({TOWER_MODULES})\.")
 _OTHER_HEADS = re.compile(r"For\w*(Classification|QuestionAnswering|MaskedLM|Reward|Retrieval|Embedding)")
 
 

@@ -46,10 +46,11 @@ def test_dora_on_stacked_matrices_gives_the_logprobs_of_peft(tiny_checkpoint, tm
     )
 
 
-def test_adapter_finds_the_text_model_beside_a_vision_tower(tiny_checkpoint, tmp_path):
+@pytest.mark.parametrize("module", ["vision_tower", "visual", "vision_model", "connector", "embed_vision"])
+def test_adapter_finds_the_text_model_beside_a_vision_tower(tiny_checkpoint, tmp_path, module):
     plain = write_tiny_adapter(tmp_path / "plain", {"model_type": "gemma3"})
     nested = shutil.copytree(plain, tmp_path / "nested")
-    tower = {"base_model.model.model.vision_tower.q_proj.lora_A.weight": np.ones((5, 8), np.float32)}
+    tower = {f"base_model.model.model.{module}.q_proj.lora_A.weight": np.ones((5, 8), np.float32)}
     edit_tensors(
         nested, lambda old: tower | {key.replace(".layers", ".language_model.layers"): old[key] for key in old}
     )
@@ -57,6 +58,7 @@ def test_adapter_finds_the_text_model_beside_a_vision_tower(tiny_checkpoint, tmp
     checkpoint = merged(tiny_checkpoint(model_type="gemma3"), nested)
     assert checkpoint.tensors[f"{QUERY}.weight"].shape == expected.shape
     assert np.array_equal(checkpoint.read(f"{QUERY}.weight", slice(3, 9)), expected[3:9])
+    assert any(module in note and "reads only text" in note for note in checkpoint.notes)
 
 
 def test_adapter_brings_its_new_tokens_template_and_stop_token(tiny_checkpoint, tmp_path):
