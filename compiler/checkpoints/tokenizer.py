@@ -117,15 +117,7 @@ class SavedTokenizer:
                 files[file.removeprefix(f"{TEMPLATES}/").removesuffix(".jinja")] = file
         templates = {} if "default" in files else self._templates_in_json()
         templates |= {name: read_text(repository.fetch(file)) for name, file in files.items()}
-        default, for_tools = templates.pop("default", None), templates.pop("tool_use", None)
-        if templates:
-            names = ", ".join(templates)
-            self.notes.append(f"These chat templates are left out: {names}. To serve with one, give --chat-template.")
-        if not (default and for_tools) or default == for_tools:
-            return default or for_tools
-        # Jinja drops a template's last newline, and the one after a tag. The plus keeps any spaces before a tag.
-        first, second = (template.removesuffix("\n") for template in (for_tools, default))
-        return f"{{% if tools %}}\n{first}{{%+ else %}}\n{second}{{%+ endif %}}"
+        return join_templates(templates, self.notes)
 
     def _templates_in_json(self) -> dict[str, str]:
         saved = self._config.get("chat_template")
@@ -136,6 +128,19 @@ class SavedTokenizer:
         if not all(isinstance(template, str) for template in templates.values()):
             raise refusal(self._repository, f"has a chat_template that is not text. Correct it in {CONFIG}.")
         return templates
+
+
+def join_templates(templates: dict[str, str], notes: list[str]) -> str | None:
+    """Make one of the default and the one for tools, and add a note that names any others."""
+    default, for_tools = templates.pop("default", None), templates.pop("tool_use", None)
+    if templates:
+        names = ", ".join(templates)
+        notes.append(f"These chat templates are left out: {names}. To serve with one, give --chat-template.")
+    if not (default and for_tools) or default == for_tools:
+        return default or for_tools
+    # Jinja drops a template's last newline, and the one after a tag. The plus keeps any spaces before a tag.
+    first, second = (template.removesuffix("\n") for template in (for_tools, default))
+    return f"{{% if tools %}}\n{first}{{%+ else %}}\n{second}{{%+ endif %}}"
 
 
 def _token(saved: Any) -> Token | None:

@@ -16,6 +16,7 @@ from precast.compiler.checkpoints.gguf.projector import Projector
 from precast.compiler.checkpoints.gguf.vocabulary import Vocabulary
 from precast.compiler.checkpoints.gguf.weights import Entries, find_views
 from precast.compiler.checkpoints.pairs import pair_template
+from precast.compiler.checkpoints.tokenizer import join_templates
 from precast.compiler.checkpoints.towers import SavedTower
 from precast.models.config import ConfigError
 from precast.models.encoders import ENCODER_FORMS, define_encoder
@@ -60,11 +61,17 @@ class GGUFCheckpoint:
         if len(vocabulary) > (rows := self.config["vocab_size"]):
             metadata.refuse_file(f"has {len(vocabulary):,} tokens, and embeddings for only {rows:,}. {REMEDY}")
         self.tokenizer_json = vocabulary.tokenizer_json
-        self.chat_template = metadata.text("tokenizer.chat_template", "") or None
+        self.chat_template = None if recipe else self._read_template(metadata)
         self.text = Text(vocabulary.stop_tokens, vocabulary.special_tokens, _sampling_defaults(metadata))
         self.encoder_text = EncoderText()
         if recipe:
             self._read_encoder(metadata, recipe)
+
+    def _read_template(self, metadata: Metadata) -> str | None:
+        named = metadata.texts("tokenizer.chat_templates") if "tokenizer.chat_templates" in metadata else []
+        keys = {"default": "tokenizer.chat_template"} | {name: f"tokenizer.chat_template.{name}" for name in named}
+        templates = {name: text for name, key in keys.items() if (text := metadata.text(key, ""))}
+        return join_templates(templates, self.notes)
 
     def _read_encoder(self, metadata: Metadata, recipe: Recipe) -> None:
         prompt = metadata.text("tokenizer.chat_template.rerank", "") if recipe.score else ""

@@ -2,6 +2,8 @@
 
 import json
 
+import gguf
+import jinja2
 import numpy as np
 import pytest
 
@@ -76,6 +78,17 @@ def test_older_spellings_of_rope_scaling_mean_what_they_do_to_llama_cpp(path, sc
     keys, tensors = llama()
     checkpoint = open_checkpoint(write_gguf(path, keys | {f"llama.rope.{k}": v for k, v in scaling.items()}, tensors))
     assert checkpoint.config["rope_parameters"] == {"rope_theta": 10000.0} | expected
+
+
+def test_template_for_tools_is_used_and_any_other_is_named(path):
+    keys, tensors = llama()
+    writer = gguf.GGUFWriter(None, "llama")
+    writer.add_chat_template([{"name": name, "template": name} for name in ("default", "tool_use", "rag")])
+    written = {key: each.value for key, each in writer.kv_data[0].items() if "template" in key}
+    checkpoint = open_checkpoint(write_gguf(path, keys | written, tensors))
+    render = jinja2.Environment(trim_blocks=True).from_string(checkpoint.chat_template).render
+    assert (render(), render(tools=[1])) == ("default", "tool_use")
+    assert any("left out: rag" in note for note in checkpoint.notes)
 
 
 def test_sampling_defaults_are_kept_and_a_base_model_needs_no_template(path):
