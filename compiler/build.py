@@ -165,7 +165,9 @@ class Build:
         self._shared_weights: Path | None = None
         """A file to link to, so that a set of adapters or a GPU's code costs the disk no second copy of the weights."""
         weights = source.contents and source.contents.path / WEIGHTS
-        if (adapters or self._target.device != "cpu") and weights and weights.is_file():
+        # --text-only may have left some tensors out.
+        whole = source.contents and len(source.contents.manifest.tensors) == len(tensors)
+        if (adapters or self._target.device != "cpu") and weights and whole and weights.is_file():
             self._shared_weights = weights if weights.stat().st_dev == folder.parent.stat().st_dev else None
         if adapters or (source.contents and source.contents.manifest.adapters):
             self._add_adapters(adapters)

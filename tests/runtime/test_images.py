@@ -20,10 +20,11 @@ from precast.runtime.chat.tokenizer import Tokenizer
 from precast.runtime.engine.loading import load
 from precast.runtime.request import Tile
 from precast.runtime.settings import EngineSettings
+from support.adapters import write_tiny_adapter
 from support.fake_model import request_for
 from support.gpu import Gpu
 from support.matrix import SEEING
-from support.seeing import QUESTION, SEEN, SMOLVLM, picture, recorded_chat, recording
+from support.seeing import MODELS, QUESTION, SEEN, SMOLVLM, picture, recorded_chat, recording
 
 SCORING = {"add_generation_prompt": False, "score_prompt": True, "max_tokens": 0}
 GREEDY = {"temperature": 0, "max_tokens": 6, "logprobs": 0, "ignore_eos": True}
@@ -170,6 +171,15 @@ def test_text_only_leaves_the_tower_out_of_a_checkpoint_and_of_a_bundle(seeing_c
         assert tensors == tuple(tensor for tensor in whole if "visual" not in tensor.name) != whole
         assert sum(piece.nbytes for piece in source.encode(tensors)) == sum(tensor.size for tensor in tensors)
         assert source.network.tower() is None
+
+
+@pytest.mark.matrix
+def test_text_only_copy_of_a_bundle_takes_adapters(seeing_bundle, tmp_path):
+    adapters = {"a": write_tiny_adapter(tmp_path / "adapter", MODELS["smolvlm"].text)}
+    manifest = Bundle.open(
+        compile(seeing_bundle("smolvlm"), tmp_path / "b", text_only=True, adapters=adapters)
+    ).manifest
+    assert manifest.adapters and not any(tensor.for_images for tensor in manifest.tensors)
 
 
 @pytest.mark.parametrize(
