@@ -38,10 +38,8 @@ class Page(Browser):
     def await_start(self):
         wait_until(lambda: self.evaluate("location.hash") and (self.text("#model") or self.text("#key-form p")))
         # The message box gets the focus once the chat has been read from the store, unless there is no keyboard.
-        ready = "#prompt:focus, #key-form:not([hidden]), #error:not(:empty)"
-        wait_until(
-            lambda: self.evaluate(f"!!document.querySelector('{ready}') || matchMedia('(pointer: coarse)').matches")
-        )
+        ready = "document.activeElement.id === 'prompt' || matchMedia('(pointer: coarse)').matches"
+        wait_until(lambda: self.evaluate(ready) or self.text("#key-form p") or self.text("#error"))
         self.await_frame()
 
     def await_frame(self):
