@@ -11,7 +11,7 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
@@ -89,16 +89,26 @@ class Entry:
     def held(self, progress: Progress = SILENT) -> Iterator[None]:
         """Wait for any other process that is compiling this entry."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        self.record.touch()
-        try:
-            with locked(self.record, wait=False) as free:
-                if not free:
-                    progress.say("Waiting for another process, which is compiling the same model")
-            with locked(self.record):
-                yield
-        finally:
-            if not self.path.exists():
-                self.record.unlink(missing_ok=True)
+        while True:
+            self.record.touch()
+            with ExitStack() as stack:
+                try:
+                    before = self.record.stat()
+                    with locked(self.record, wait=False) as free:
+                        if not free:
+                            progress.say("Waiting for another process, which is compiling the same model")
+                    stack.enter_context(locked(self.record))
+                    # A holder that leaves no bundle removes the record, and with it the lock that others wait for.
+                    if not os.path.samestat(before, self.record.stat()):
+                        continue
+                except FileNotFoundError:
+                    continue
+                try:
+                    yield
+                    return
+                finally:
+                    if not self.path.exists():
+                        self.record.unlink(missing_ok=True)
 
     def move_to(self, other: "Entry") -> None:
         with other.held():
@@ -226,16 +236,11 @@ def cached_bundle(
         with entry.held(progress):
             if found := recipe.find():
                 return found
-            before, earlier = recipe.origin(), entry.record.read_bytes()
-            entry.record.write_bytes(b"")
+            before = recipe.origin()
             if not _is_sound(entry, recipe.target):
                 shutil.rmtree(entry.path, ignore_errors=True)
-            try:
-                build(entry.path)
-            except BaseException:
-                # A build that fails leaves the old bundle, which a failed `pull` must not cost its user.
-                entry.record.write_bytes(earlier)
-                raise
+            # The old record stays meanwhile, so a build that fails or is killed leaves the old bundle in use.
+            build(entry.path)
             # A download is known only afterwards, and a folder may have been changed during the compile.
             after = recipe.origin()
             adapter_state = (after if recipe.lora is not None and is_hub_id(recipe.lora) else before).adapter_state

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, get_args
 
@@ -24,6 +25,7 @@ from precast.compiler.checkpoints.quantized.matrices import FP8_AS
 from precast.compiler.checkpoints.quantized.schemes import FP8, Scheme, read_scheme
 from precast.compiler.checkpoints.repository import LocalFolder, Repository, optional_json, read_json
 from precast.compiler.checkpoints.sentence import SentenceFiles
+from precast.compiler.checkpoints.snapshots import save_branch
 from precast.compiler.checkpoints.transformers import Description, TransformersCheckpoint, refuse_other_things
 from precast.compiler.formats import BITS, FLOAT_TYPES, packed_size
 from precast.compiler.graph.encoding import CPU_CONTEXT
@@ -71,6 +73,13 @@ class Estimate(msgspec.Struct):
 
 def estimate(source: str, revision: str | None = None) -> Estimate:
     """Raise the `CompileError` that a compile would, if its cause is known by now."""
+    with ExitStack() as afterwards:
+        if is_hub_id(source):
+            afterwards.callback(save_branch(source.partition(":")[0], revision))
+        return _estimate(source, revision)
+
+
+def _estimate(source: str, revision: str | None) -> Estimate:
     if is_hub_id(source) and is_gguf(source):
         files = list_names(find_gguf(source, revision, SILENT)[1])
         return Estimate(source, [f"Its config is inside {files}. With no --quant, a bundle is about as large as that."])

@@ -8,14 +8,15 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import precast.compiler
 from precast.compiler.cache import Recipe, cached_bundle
 from precast.compiler.checkpoints import is_hub_id, open_checkpoint
-from precast.compiler.checkpoints.snapshots import set_downloaded_commit
-from precast.compiler.options import require_split
+from precast.compiler.checkpoints.snapshots import save_branch, set_downloaded_commit
+from precast.compiler.options import GPU_TARGETS, require_cache_type, require_split
 from precast.compiler.progress import Progress
 from precast.runtime.bundle import storage
 from precast.runtime.bundle.files import Contents
@@ -44,12 +45,15 @@ def _pull(source: str, progress: bool, **options: Any) -> Path:
 
     name, revision = source.partition(":")[0], options.get("revision")
     commit = latest_commit(name, revision) if is_hub_id(source) else None
-    for adapter in filter(is_hub_id, (options.get("lora") or "", *(options.get("adapters") or {}).values())):
-        Adapter(adapter, Progress(progress))
-    if commit is None or commit == revision:
-        return bundle_for(source, progress, **options)
-    bundle = bundle_for(source, progress, commit=commit, **options)
-    set_downloaded_commit(name, revision, commit)
+    pinned = None if commit == revision else commit
+    with ExitStack() as unless_built:
+        for adapter in filter(is_hub_id, (options.get("lora") or "", *(options.get("adapters") or {}).values())):
+            unless_built.callback(save_branch(adapter, None))
+            Adapter(adapter, Progress(progress))
+        bundle = bundle_for(source, progress, commit=pinned, **options)
+        unless_built.pop_all()
+    if pinned:
+        set_downloaded_commit(name, revision, pinned)
     return bundle
 
 
@@ -84,6 +88,7 @@ def _check_before_compiling(source: str, around: dict[str, Any], progress: bool,
     """Refuse a mistyped adapter, or a target that cannot be built, before the model is downloaded."""
     if around.keys() & {"gpu_layers", "cpu_experts"}:
         require_split(around.get("target", "native"), around.get("gpu_layers"))
+    require_cache_type(options.get("kv_dtype"), around.get("target", "native").startswith(GPU_TARGETS))
     if not Recipe(source, **options).find():
         from precast.compiler.build import require_tools
         from precast.compiler.checkpoints.lora import open_adapters

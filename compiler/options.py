@@ -12,6 +12,7 @@ from precast.runtime.errors import CompileError
 DEFAULT_QUANT: dict[str, Quantization] = {"decoder": "q8", "text_encoder": "none"}
 """By component. An encoder's vectors are stored beside those of other runtimes, which 8 bits would stray from."""
 DEFAULT_KV_DTYPE: KVType = "f16"
+GPU_TARGETS = ("cuda", "metal")
 
 Calibration = Path | Literal["built-in", "none"]
 
@@ -23,10 +24,15 @@ def require_choices(quant: str | None, kv_dtype: str | None) -> None:
 
 
 def require_split(target: str, gpu_layers: int | None) -> None:
-    if not target.startswith(("cuda", "metal")):
+    if not target.startswith(GPU_TARGETS):
         raise CompileError("--gpu-layers and --cpu-experts split a model between GPU and CPU. Add --target cuda.")
     if gpu_layers is not None and not (type(gpu_layers) is int and gpu_layers >= 0):
         raise CompileError(f"--gpu-layers must be a whole number of at least 0, not {gpu_layers!r}.")
+
+
+def require_cache_type(kv_dtype: str | None, on_gpu: bool) -> None:
+    if kv_dtype == "q12" and on_gpu:
+        raise CompileError("Only a CPU has kernels for a q12 cache. Leave out --kv-dtype, or choose f16.")
 
 
 def read_size(size: int | str | None) -> int | None:

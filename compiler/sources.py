@@ -18,7 +18,13 @@ from precast.compiler.checkpoints.quantized.schemes import Scheme
 from precast.compiler.checkpoints.towers import SavedTower
 from precast.compiler.checkpoints.transformers import TransformersCheckpoint
 from precast.compiler.networks import DecoderNetwork, EncoderNetwork, Network, OnnxNetwork, network_of
-from precast.compiler.options import DEFAULT_KV_DTYPE, DEFAULT_QUANT, Calibration, choose_calibration
+from precast.compiler.options import (
+    DEFAULT_KV_DTYPE,
+    DEFAULT_QUANT,
+    Calibration,
+    choose_calibration,
+    require_cache_type,
+)
 from precast.compiler.progress import Progress
 from precast.models.config import IMAGES, LONG_CONTEXT, ConfigError
 from precast.models.recipe import RECIPE
@@ -60,8 +66,7 @@ class Source(ABC):
             raise CompileError(f"Cannot compile {self.name}. {error}") from None
 
     def choose_cache(self, kv_dtype: KVType | None, device: str) -> None:
-        if kv_dtype == "q12" and device != "cpu":
-            raise CompileError("Only a CPU has kernels for a q12 cache. Leave out --kv-dtype, or choose f16.")
+        require_cache_type(kv_dtype, device != "cpu")
         if not kv_dtype and isinstance(self.network, DecoderNetwork):
             kv_dtype = self._usual_cache(self.network, device)
         if kv_dtype:

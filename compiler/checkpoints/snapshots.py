@@ -4,6 +4,8 @@ The hub's functions would add a third of a second of imports to every start from
 for a named file, where none is sure to be there.
 """
 
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import constants
@@ -14,7 +16,7 @@ _PREFIX = "models--"
 def downloaded_commit(name: str, revision: str | None) -> str | None:
     """Return the commit that a branch or tag had when it was last downloaded."""
     try:
-        return (_folder(name) / "refs" / (revision or "main")).read_text().strip()
+        return _ref(name, revision).read_text().strip()
     except (OSError, ValueError):
         return None
 
@@ -22,9 +24,23 @@ def downloaded_commit(name: str, revision: str | None) -> str | None:
 def set_downloaded_commit(name: str, revision: str | None, commit: str) -> None:
     """Point a branch or tag at a commit, which a download of that commit by its hash does not do."""
     if _folder(name).is_dir() and downloaded_commit(name, revision) != commit:
-        ref = _folder(name) / "refs" / (revision or "main")
+        ref = _ref(name, revision)
         ref.parent.mkdir(parents=True, exist_ok=True)
         ref.write_text(commit)
+
+
+def save_branch(name: str, revision: str | None) -> Callable[[], None]:
+    """Return a function that undoes what downloads have done to a branch or tag, whose moving makes bundles stale."""
+    commit = downloaded_commit(name, revision)
+
+    def restore() -> None:
+        with suppress(OSError, ValueError):
+            if commit:
+                set_downloaded_commit(name, revision, commit)
+            else:
+                _ref(name, revision).unlink()
+
+    return restore
 
 
 def downloaded_snapshot(name: str, revision: str | None) -> Path | None:
@@ -38,6 +54,10 @@ def model_of_snapshot(folder: Path) -> str | None:
     repository = folder.parent.parent.name
     is_snapshot = folder.parent.name == "snapshots" and repository.startswith(_PREFIX)
     return repository.removeprefix(_PREFIX).replace("--", "/") if is_snapshot else None
+
+
+def _ref(name: str, revision: str | None) -> Path:
+    return _folder(name) / "refs" / (revision or "main")
 
 
 def _folder(name: str) -> Path:

@@ -54,20 +54,34 @@ def test_failed_compile_on_demand_is_reported_once(tmp_path):
     assert re.fullmatch(r"Error: There is no file or folder named .*\n", result.stderr)
 
 
+def test_cache_type_that_a_gpu_lacks_is_refused_before_anything_is_compiled(tiny_checkpoint, tmp_path):
+    flags = "--kv-dtype=q12", "--target=cuda:sm_90"
+    assert "q12 cache" in refusal(*PRECAST, "pull", tiny_checkpoint(), *flags, env={"PRECAST_CACHE": tmp_path})
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_a_second_adapter_is_refused_rather_than_dropped():
     result = precast("run", "nowhere", "--lora", "a", "--lora", "b")
     assert result.exit_code == 2 and "more than once" in result.stderr
 
 
+HOLD_AT_THE_WEIGHTS = """
+import sys, time
+def hold(event, given):
+    if event == "open" and str(given[0]).endswith("weights.safetensors"):
+        print("Held", file=sys.stderr, flush=True)
+        time.sleep(600)
+sys.addaudithook(hold)
+"""
+
+
 def test_terminating_a_compile_on_demand_leaves_the_cache_empty(tiny_checkpoint, tmp_path):
-    # The compiler is held as it begins to write the weights.
-    hook = "lambda event, given: event == 'open' and str(given[0]).endswith('weights.safetensors') and time.sleep(600)"
-    (tmp_path / "sitecustomize.py").write_text(f"import sys, time; sys.addaudithook({hook})")
+    (tmp_path / "sitecustomize.py").write_text(HOLD_AT_THE_WEIGHTS)
     environment = os.environ | {"PRECAST_CACHE": str(tmp_path / "cache"), "PYTHONPATH": str(tmp_path)}
     command = [*PRECAST, "run", tiny_checkpoint(), "Hello"]
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
         assert process.stderr.readline().startswith("Compiling")
-        assert process.stderr.readline().startswith("Encoding")
+        assert "Held\n" in process.stderr
         process.terminate()
         # The pipe closes only once the child has ended too.
         assert process.stderr.read().strip() == ""

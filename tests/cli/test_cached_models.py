@@ -13,6 +13,7 @@ from precast.cli.options import resolve_model
 from precast.compiler import cache
 from precast.runtime import Model
 from precast.runtime.bundle.files import Contents
+from support.adapters import write_tiny_adapter
 from support.checkpoints import write_tiny_checkpoint
 from support.commands import PRECAST, output_of, refusal, run
 from support.encoders import EXPORTS
@@ -59,6 +60,23 @@ def test_pull_follows_the_hub_and_one_that_fails_leaves_the_old_bundle_in_use(tm
     assert Contents(bundle).chat_template().startswith("New:")
     assert "Cannot download" in refusal(*PRECAST, "pull", MODEL, env=hub.env)
     assert "is a bundle already" in precast("pull", bundle.name).stderr
+
+
+def test_estimate_of_a_model_that_has_changed_leaves_its_bundle_in_use(cached, tmp_path):
+    served = write_tiny_checkpoint(tmp_path / "served")
+    bundle = cached(MODEL, commit="a" * 40)
+    with serve_hub(served, tmp_path / "downloads") as hub:
+        output_of(*PRECAST, "inspect", MODEL, "--estimate", env=hub.env)
+    assert cache.Recipe(MODEL).find() == bundle
+
+
+def test_pull_of_an_adapter_that_is_refused_leaves_the_old_bundle_in_use(cached, tiny_checkpoint, tmp_path):
+    (reference := tmp_path / "downloads/hub/models--example--tiny/refs/main").parent.mkdir(parents=True)
+    reference.write_text("a" * 40)
+    bundle = cached(tiny_checkpoint(), lora=MODEL)
+    with serve_hub(write_tiny_adapter(tmp_path / "served", init_lora_weights="pissa"), tmp_path / "downloads") as hub:
+        assert "pissa" in refusal(*PRECAST, "pull", tiny_checkpoint(), "--lora", MODEL, env=hub.env)
+    assert cache.Recipe(tiny_checkpoint(), lora=MODEL).find() == bundle
 
 
 def test_commands_take_a_cached_models_names(cached, tmp_path):

@@ -2,6 +2,7 @@ import os
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 from click.testing import CliRunner
@@ -12,6 +13,7 @@ from precast.runtime.errors import CompileError
 from support.adapters import write_tiny_adapter
 from support.bundles import edit_manifest
 from support.checkpoints import write_tiny_checkpoint
+from support.serving import wait_until
 
 
 @pytest.fixture(autouse=True)
@@ -118,6 +120,28 @@ def test_failed_build_leaves_the_cache_empty(source, root):
     with pytest.raises(CompileError, match="No"):
         cache.cached_bundle(source, fail)
     assert list(root.iterdir()) == []
+
+
+def test_look_up_that_waits_for_a_build_that_fails_builds_for_itself(builds, source):
+    def fail(output):
+        waiting.append(pool.submit(builds, source, progress=progress))
+        wait_until(lambda: progress.say.called)
+        raise CompileError("No.")
+
+    waiting, progress = [], mock.Mock()
+    with ThreadPoolExecutor(1) as pool, pytest.raises(CompileError, match="No"):
+        cache.cached_bundle(source, fail)
+    assert waiting[0].result()
+
+
+def test_old_bundle_is_found_all_through_a_pull_which_may_be_killed(builds):
+    def build(output):
+        assert cache.Recipe("example/tiny").find() == output
+        raise CompileError("No.")
+
+    builds("example/tiny", commit="a" * 40)
+    with pytest.raises(CompileError, match="No"):
+        cache.cached_bundle("example/tiny", build, commit="b" * 40)
 
 
 def test_unusable_cache_folder_names_the_variable(builds, source, root):
