@@ -64,10 +64,10 @@ def allowed_types(root: Schema, schemas: Iterable[Any]) -> Collection[str]:
 
 
 def _parts(root: Schema, schema: Schema) -> list[Any]:
-    """Return what a schema refers to, and what it is a union or an intersection of."""
+    """Return what a schema refers to, and what it is a union or an intersection of, up to one too many."""
     lists = (each for each in map(schema.get, ("anyOf", "oneOf", "allOf")) if isinstance(each, list))
     target = resolve(root, schema)
-    return [*[target] * (target is not schema), *itertools.chain(*lists)]
+    return [*[target] * (target is not schema), *itertools.islice(itertools.chain(*lists), _MOST_ALTERNATIVES + 1)]
 
 
 def read_json(stream: Stream) -> Reader[None]:

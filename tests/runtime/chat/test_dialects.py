@@ -2,12 +2,14 @@
 import functools
 import json
 import re
+import tracemalloc
 from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
 
 from precast.runtime.chat.dialects.parsers import AnswerParser
+from precast.runtime.chat.dialects.values import TYPES, types_of
 from precast.runtime.chat.messages import Message, Text, Tool, ToolCall, ToolChoice
 from precast.runtime.chat.prompts import Chat, Prompter
 from precast.runtime.chat.template import ChatTemplate
@@ -332,6 +334,16 @@ def test_keywords_around_a_union_or_a_reference_bind_an_argument(name, schema, r
     tools = [Tool("set", "", {"type": "object", "properties": properties, "$defs": definitions}, strict=True)]
     heard = [speaker(name).hear(FAMILIES[name].write(("set", {"a": each})), tools) for each in (right, *wrongs)]
     assert heard == [("", [("set", {"a": right})]), *[None] * len(wrongs)]
+
+
+def test_union_that_holds_itself_is_not_copied_for_each_reference():
+    union = {"anyOf": [{"$ref": "#/properties/a"}] * 100_000}
+    tracemalloc.start()
+    try:
+        assert types_of({"properties": {"a": union}}, "a") == TYPES
+        assert tracemalloc.get_traced_memory()[1] < 500_000
+    finally:
+        tracemalloc.stop()
 
 
 def test_long_string_is_streamed_and_not_kept():
