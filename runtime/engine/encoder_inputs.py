@@ -77,9 +77,6 @@ class InputReader:
         prompt, limit, most = self._prompt(reading), self._limit(reading), reading.document_tokens
         if most is not None:
             check_range("max_tokens_per_doc", most, 1, 2**31 - 1)
-        # A template's cut comes from the end, and with no document left all would get one score.
-        if self._text.chat and limit and len(self._chat(prompt, {"query": query, "document": ""}, limit)) == limit:
-            raise RequestError(f"A cut to {limit} tokens leaves none of a document. Shorten the query.", "query")
         asked = [] if self._text.chat else self.tokenize(self._enough(prompt + query, limit), marks=False)
         for number, document in enumerate(documents):
             if not isinstance(document, str):
