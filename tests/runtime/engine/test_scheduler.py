@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -238,11 +239,14 @@ def lines_run_by(function):
         return count
 
     previous = sys.gettrace()
+    # A collection would add the lines of finalizers and callbacks that other tests left behind.
+    gc.disable()
     sys.settrace(count)
     try:
         function()
     finally:
         sys.settrace(previous)
+        gc.enable()
     return lines
 
 
