@@ -31,7 +31,7 @@ SECONDS_PER_TOKEN = 0.1
 """What each token gives back of that."""
 GRAMMAR_MEMORY = 192 * 2**20
 TRIAL_SECONDS, TRIAL_MEMORY = 0.5, 16 * 2**20
-"""What any number of calls may each spend at once, up to the first mask. One that needs more starts again, in turn."""
+"""What any number of calls may each spend at once, up to the first mask. One that fails starts again, in turn."""
 MOST_COSTLY = 2
 """Of calls that compile with the whole budget at once."""
 MOST_WORKERS = 128
@@ -219,6 +219,8 @@ class _Forker:
         ours, theirs = socket.socketpair()
         # A process that forks must have no threads, and glibc reserves 64 MB of addresses for each arena.
         settings = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "MALLOC_ARENA_MAX": "1"}
+        # Rust deadlocks if memory runs out while it takes a backtrace, and a process that sleeps meets no limit.
+        settings |= {"RUST_BACKTRACE": "0", "RUST_LIB_BACKTRACE": "0"}
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "precast.runtime.sampling.worker"],

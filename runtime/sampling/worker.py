@@ -132,6 +132,9 @@ def _answer(guides: Guides, stream: BufferedIOBase) -> None:
             except RequestError as error:
                 answer = error
         if on_trial:
+            if isinstance(answer, RequestError):
+                # llguidance reports some lack of memory as a grammar's fault, so only the whole budget may refuse.
+                return
             on_trial = False
             _allow_time(GRAMMAR_SECONDS - TRIAL_SECONDS)
             _withhold_memory(0)

@@ -216,6 +216,17 @@ def test_costly_grammars_take_turns_and_a_cheap_one_needs_none(engine, monkeypat
     assert (type(ended[0]), ended[1].finish) == (RequestError, "length")
 
 
+def test_a_trial_that_runs_short_of_memory_neither_hangs_nor_refuses(tiny_bundle, monkeypatch):
+    monkeypatch.setenv("RUST_BACKTRACE", "1")
+    chain = {"$defs": {at: {"$ref": f"#/$defs/{at + 1}"} for at in range(12_000)}, "$ref": "#/$defs/0"}
+    with contextlib.closing(Engine(Bundle.open(tiny_bundle()), EngineSettings(threads=1))) as fresh:
+        # One of these sizes runs out where llguidance catches it.
+        for size in range(16, 40, 3):
+            assert len(ask(fresh, matching(f"(a{{1000}}){{{size}}}", max_tokens=1))) == 1
+        ((_, error),) = endings(submit(fresh, [constrained(schemas.schema_grammar(chain))])[0], 1)
+    assert "12000" in str(error)
+
+
 def test_a_requests_own_stop_token_may_end_only_a_whole_answer(engine):
     (stop,) = engine.tokenizer.encode("<|im_start|>", add_special_tokens=False)
     events = ask(engine, matching("abc", stop_token_ids=(stop,), sampling=Sampling(logit_bias={stop: 100})))
