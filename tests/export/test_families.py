@@ -5,6 +5,7 @@ import random
 import pytest
 
 from precast.runtime import Model
+from precast.runtime.bundle.files import Contents
 from support.exports import CHAT, SAMPLED, Context, exported, facts, printed, printed_by_python
 from support.families import CASES
 
@@ -40,12 +41,13 @@ def test_quantized_weights_and_each_type_of_cache_give_pythons_bits(family_bundl
 def assert_pythons_bits(bundle):
     folder, draw, tokens = exported(bundle), random.Random(0), []
     assert printed(folder / "run", *SAMPLED, stdin=CHAT) == printed_by_python(bundle, *SAMPLED, stdin=CHAT)
-    with Model(bundle, threads=1) as model, Context(folder, capacity=300, step_tokens=13) as context:
+    capacity = min(300, Contents(bundle).manifest.main.limits.context)
+    with Model(bundle, threads=1) as model, Context(folder, capacity=capacity, step_tokens=13) as context:
         context.sample_with(**OPTIONS)
         for back, more in [(0, 200), *((draw.choice((1, 7, 20, 50, 70, 150)), draw.randrange(90)) for _ in range(20))]:
             del tokens[max(len(tokens) - back, 1) :]
             context.call("rewind", len(tokens))
-            added = [draw.randrange(3, 259) for _ in range(min(more, 280 - len(tokens)))]
+            added = [draw.randrange(3, 259) for _ in range(min(more, capacity - 20 - len(tokens)))]
             context.feed(added)
             expected = model.generate(tokens + added, logprobs=0, **OPTIONS)
             assert context.answer() == facts(expected)
